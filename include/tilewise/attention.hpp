@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include <tilewise/execution.hpp>
+#include <tilewise/tensor.hpp>
+
+namespace tilewise {
+
+/// The tensors of one attention call, all on one device.
+///
+/// Packed sequences have no batch dimension: each shape below loses its first entry, and
+/// `queries` and `keys` count the rows of all sequences together.
+struct AttentionTensors {
+  TensorView q = {};    ///< (batch, queries, heads, dim)
+  TensorView k = {};    ///< (batch, keys, kv_heads, dim); kv_heads divides heads
+  TensorView v = {};    ///< (batch, keys, kv_heads, value_dim)
+  TensorView out = {};  ///< Output: (batch, queries, heads, value_dim), of q's type
+
+  /// Output: (batch, heads, queries), the natural logarithm of each row's softmax denominator.
+  /// Float32, or Float64 for Float64 inputs.
+  std::optional<TensorView> lse = {};
+
+  /// Packed sequences: (sequences + 1), Int32 or Int64, rising from 0 to the number of rows.
+  std::optional<TensorView> q_offsets = {};
+  std::optional<TensorView> k_offsets = {};
+  /// (sequences), Int32 or Int64: only that many of a sequence's keys exist.
+  std::optional<TensorView> key_lengths = {};
+
+  /// Added to the scores. Any floating type; broadcasts to (batch, heads, queries, keys).
+  std::optional<TensorView> bias = {};
+  /// Bool, true where a key is visible; broadcasts like `bias`.
+  std::optional<TensorView> mask = {};
+  /// (heads) or (sequences, heads): slope times the distance from the diagonal is subtracted.
+  std::optional<TensorView> alibi_slopes = {};
+  /// (heads): a logit that joins each row's denominator and has no value.
+  std::optional<TensorView> sinks = {};
+};
+
+/// Where the diagonal lies when a sequence has unequal numbers of queries and keys.
+enum class Alignment : std::uint8_t {
+  BottomRight,  ///< The last query is on the last key.
+  TopLeft,      ///< The first query is on the first key.
+};
+
+/// Scores are scaled, capped, given ALiBi and the bias, and then masked, in that order.
+struct AttentionOptions {
+  std::optional<double> scale = {};  ///< 1 / sqrt(dim) when empty
+  bool causal = false;
+  /// How many keys before and after the diagonal are visible; unbounded when empty.
+  std::optional<std::int64_t> window_left = {};
+  std::optional<std::int64_t> window_right = {};
+  Alignment alignment = Alignment::BottomRight;
+  std::optional<double> softcap = {};  ///< Scores become softcap * tanh(score / softcap).
+};
+
+/// A checked call with its kernel chosen. Immutable, cheap to copy, and usable from any thread.
+class AttentionPlan {
+ public:
+  /// Checks the arguments and, on a GPU, compiles or loads the kernel. Reads no tensor's memory.
+  explicit AttentionPlan(const AttentionTensors& tensors, const AttentionOptions& options = {});
+
+  /// How large `Execution::workspace` must be. Zero on the CPU.
+  [[nodiscard]] std::size_t workspace_bytes() const noexcept;
+
+  /// Computes attention for tensors with the planned shapes, strides, types and device.
+  /// On a GPU it only launches: it allocates nothing, does not wait, and can be captured in a graph.
+  void run(const AttentionTensors& tensors, const Execution& execution = {}) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+[[nodiscard]] inline AttentionPlan plan(const AttentionTensors& tensors,
+                                        const AttentionOptions& options = {}) {
+  return AttentionPlan(tensors, options);
+}
+
+}  // namespace tilewise

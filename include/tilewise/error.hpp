@@ -1,0 +1,31 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace tilewise {
+
+/// The base of everything the library throws; also thrown for a failure in the driver or compiler.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// An argument has a wrong shape, device or value. Nothing was written.
+class InvalidArgument : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A tensor has an element type that is not accepted there. Nothing was written.
+class InvalidType : public InvalidArgument {
+ public:
+  using InvalidArgument::InvalidArgument;
+};
+
+/// The back end cannot run on this machine: no driver, no NVRTC, or an unsupported processor.
+class Unavailable : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace tilewise

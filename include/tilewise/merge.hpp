@@ -1,0 +1,21 @@
+#pragma once
+
+#include <span>
+
+#include <tilewise/execution.hpp>
+#include <tilewise/tensor.hpp>
+
+namespace tilewise {
+
+/// Attention over some of the keys, laid out as `AttentionTensors::out` and `lse`.
+struct PartialResult {
+  TensorView out = {};
+  TensorView lse = {};
+};
+
+/// Joins 1 to 256 results over disjoint keys into the result over all of them. A row whose LSE is
+/// -inf adds nothing, whatever its output holds. `result` overlaps no part. Needs no workspace.
+void merge(std::span<const PartialResult> parts, const PartialResult& result,
+           const Execution& execution = {});
+
+}  // namespace tilewise

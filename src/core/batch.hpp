@@ -1,0 +1,57 @@
+#pragma once
+
+#include "core/base.hpp"
+
+namespace tilewise::core {
+
+// Offsets or lengths, as 32- or 64-bit integers.
+struct IndexArray {
+  const void* data = nullptr;
+  i64 stride = 0;
+  bool wide = false;
+
+  [[nodiscard]] TILEWISE_INLINE i64 operator[](i64 index) const {
+    return wide ? static_cast<const i64*>(data)[index * stride]
+                : static_cast<const int*>(data)[index * stride];
+  }
+
+  [[nodiscard]] TILEWISE_INLINE int bounded(i64 index, int low, int high) const {
+    return static_cast<int>(clamped<i64>((*this)[index], low, high));
+  }
+};
+
+// Where one sequence lies among its tensors' rows.
+struct Sequence {
+  int q_start = 0;
+  int queries = 0;
+  int k_start = 0;
+  int keys = 0;
+};
+
+struct Batch {
+  int sequences = 0;
+  int q_rows = 0;  // of one sequence, or of all when packed
+  int k_rows = 0;
+  IndexArray q_offsets;
+  IndexArray k_offsets;
+  IndexArray key_lengths;
+
+  [[nodiscard]] TILEWISE_INLINE bool packed() const { return q_offsets.data != nullptr; }
+
+  // Stays inside the tensors whatever the arrays hold: on a GPU nobody has checked them.
+  [[nodiscard]] TILEWISE_INLINE Sequence sequence(int index) const {
+    Sequence found{0, q_rows, 0, k_rows};
+    if (packed()) {
+      found.q_start = q_offsets.bounded(index, 0, q_rows);
+      found.queries = q_offsets.bounded(index + 1, found.q_start, q_rows) - found.q_start;
+      found.k_start = k_offsets.bounded(index, 0, k_rows);
+      found.keys = k_offsets.bounded(index + 1, found.k_start, k_rows) - found.k_start;
+    }
+    if (key_lengths.data != nullptr) {
+      found.keys = key_lengths.bounded(index, 0, found.keys);
+    }
+    return found;
+  }
+};
+
+}  // namespace tilewise::core

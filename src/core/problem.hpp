@@ -1,0 +1,49 @@
+// Checked calls, as the back ends receive them.
+#pragma once
+
+#include "core/band.hpp"
+#include "core/features.hpp"
+
+namespace tilewise::core {
+
+struct AttentionProblem {
+  Batch batch;
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  int value_dim = 0;
+  Constant scale;
+  Band band;
+  Strided q, k, v, out;
+  Strided lse;  // null when not wanted
+  Features features;
+
+  [[nodiscard]] TILEWISE_INLINE int group_size() const { return heads / kv_heads; }
+
+  // Back ends are never handed such a problem.
+  [[nodiscard]] TILEWISE_INLINE bool has_no_rows() const {
+    return batch.sequences == 0 || batch.q_rows == 0 || heads == 0;
+  }
+};
+
+struct Partial {
+  Strided out;
+  Strided lse;
+};
+
+inline constexpr int kMaxMergedParts = 256;
+
+// The parts travel beside it. A packed result has one batch.
+struct MergeProblem {
+  int batches = 0;
+  int rows = 0;
+  int heads = 0;
+  int value_dim = 0;
+  Partial result;
+
+  [[nodiscard]] TILEWISE_INLINE bool has_no_rows() const {
+    return batches == 0 || rows == 0 || heads == 0;
+  }
+};
+
+}  // namespace tilewise::core

@@ -1,0 +1,28 @@
+// What the rest of the library may ask of the CPU back end.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include <tilewise/execution.hpp>
+
+#include "core/problem.hpp"
+
+namespace tilewise::cpu {
+
+struct InstructionSetStatus {
+  std::string name;     // as TILEWISE_CPU_ISA takes it
+  std::string missing;  // why this processor cannot run it; empty when it can
+  bool selected = false;
+};
+
+// Those built into this library, best first.
+std::vector<InstructionSetStatus> instruction_sets();
+
+void forward(const core::AttentionProblem& problem, const Execution& execution);
+
+void merge(const core::MergeProblem& problem, std::span<const core::Partial> parts,
+           const Execution& execution);
+
+}  // namespace tilewise::cpu
