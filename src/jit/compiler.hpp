@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -24,7 +25,10 @@ struct Binary {
   std::string cubin;
   std::string log;  // with ptxas's resource report; kept in the cache too
   bool from_cache = false;
+  std::string cache_failure = {};  // why it could not be kept for the next process, if so
 };
+
+class Nvrtc;
 
 // One loaded NVRTC. Safe to use from many threads at once.
 class Compiler {
@@ -41,9 +45,15 @@ class Compiler {
 
   // Throws Error, with the compiler's log, when the program does not compile.
   [[nodiscard]] Binary build(const Program& program) const;
+
+ private:
+  explicit Compiler(std::shared_ptr<const Nvrtc> nvrtc);
+
+  std::shared_ptr<const Nvrtc> nvrtc_;
 };
 
 // Where binaries are kept: TILEWISE_CACHE_DIR, else tilewise/ in the user's cache folder.
+// Empty when the environment names neither.
 std::filesystem::path cache_folder();
 
 }  // namespace tilewise::jit
