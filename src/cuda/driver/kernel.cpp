@@ -1,0 +1,52 @@
+#include <array>
+#include <string>
+
+#include <tilewise/error.hpp>
+
+#include "cuda/driver/driver.hpp"
+#include "cuda/driver/gpu.hpp"
+
+namespace tilewise::cuda {
+
+Kernel::Kernel(const Gpu& gpu, std::string_view cubin, const char* entry, int shared_bytes)
+    : entry_(entry), shared_bytes_(shared_bytes) {
+  if (shared_bytes > gpu.shared_bytes_per_block()) {
+    throw Unavailable(entry_ + " needs " + std::to_string(shared_bytes) +
+                      " bytes of shared memory, and " + gpu.name() + " has " +
+                      std::to_string(gpu.shared_bytes_per_block()));
+  }
+  const auto check_step = [&](api::Result result, const char* call) {
+    if (result != api::kSuccess) throw_failure(result, call + (" for " + entry_));
+  };
+  const RelaxedCapture relaxed;
+  api::Module module = nullptr;
+  check_step(driver().cuModuleLoadData(&module, cubin.data()), "cuModuleLoadData");
+  check_step(driver().cuModuleGetFunction(&function_, module, entry), "cuModuleGetFunction");
+  check_step(driver().cuFuncSetAttribute(function_, api::FunctionAttribute::MaxDynamicSharedBytes,
+                                         shared_bytes),
+             "cuFuncSetAttribute");
+}
+
+void Kernel::launch(const Launch& launch, const void* parameter_block) const {
+  if (launch.blocks == 0) return;
+
+  std::array<api::LaunchAttribute, 2> attributes;
+  unsigned count = 0;
+  if (launch.overlaps_previous) {
+    attributes[count++] = {api::LaunchAttributeId::OverlapsPrevious, {1}};
+  }
+  if (launch.cluster_blocks > 1) {
+    attributes[count++] = {api::LaunchAttributeId::ClusterShape, {launch.cluster_blocks, 1, 1}};
+  }
+  const api::LaunchConfig config = {.grid = {launch.blocks, 1, 1},
+                                    .block = {launch.threads, 1, 1},
+                                    .shared_bytes = static_cast<unsigned>(shared_bytes_),
+                                    .stream = launch.stream,
+                                    .attributes = attributes.data(),
+                                    .attribute_count = count};
+  void* parameter = const_cast<void*>(parameter_block);  // the driver only reads it
+  const api::Result result = driver().cuLaunchKernelEx(&config, function_, &parameter, nullptr);
+  if (result != api::kSuccess) throw_failure(result, "cuLaunchKernelEx for " + entry_);
+}
+
+}  // namespace tilewise::cuda
