@@ -1,0 +1,58 @@
+#include "api/diagnostics.hpp"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <tilewise/error.hpp>
+
+#include "module.hpp"
+
+namespace tilewise::bindings {
+namespace {
+
+namespace nb = nanobind;
+using diagnostics::CompiledKernel;
+using diagnostics::Component;
+using diagnostics::KernelSet;
+
+DType kernel_type_named(const std::string& name) {
+  if (name != "float16" && name != "bfloat16") {
+    throw InvalidArgument("dtype_name is '" + name + "'; GPU kernels take float16 or bfloat16");
+  }
+  return name == "float16" ? DType::Float16 : DType::BFloat16;
+}
+
+void construct_kernel_set(KernelSet* place, std::string architecture, const std::string& dtype_name,
+                          int head_dim, int value_dim, std::vector<std::string> features) {
+  new (place) KernelSet{std::move(architecture), kernel_type_named(dtype_name), head_dim, value_dim,
+                        std::move(features)};
+}
+
+}  // namespace
+
+void bind_diagnostics(nb::module_& module) {
+  nb::class_<Component>(module, "Component")
+      .def_ro("backend", &Component::backend)
+      .def_ro("name", &Component::name)
+      .def_ro("available", &Component::available)
+      .def_ro("selected", &Component::selected)
+      .def_ro("detail", &Component::detail);
+
+  nb::class_<KernelSet>(module, "KernelSet")
+      .def("__init__", construct_kernel_set, nb::arg("architecture"), nb::arg("dtype_name"),
+           nb::arg("head_dim"), nb::arg("value_dim"), nb::arg("features"));
+
+  nb::class_<CompiledKernel>(module, "CompiledKernel")
+      .def_ro("name", &CompiledKernel::name)
+      .def_ro("log", &CompiledKernel::log)
+      .def_ro("from_cache", &CompiledKernel::from_cache);
+
+  module.def("components", diagnostics::components);
+  module.def("kernel_names", diagnostics::kernel_names);
+  module.def("precompile", diagnostics::precompile, nb::call_guard<nb::gil_scoped_release>());
+  module.def("cache_folder", diagnostics::cache_folder);
+  module.def("add_nvrtc_folder", diagnostics::add_nvrtc_folder);
+}
+
+}  // namespace tilewise::bindings

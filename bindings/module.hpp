@@ -1,0 +1,11 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace tilewise::bindings {
+
+void bind_attention(nanobind::module_& module);
+void bind_merge(nanobind::module_& module);
+void bind_diagnostics(nanobind::module_& module);
+
+}  // namespace tilewise::bindings

@@ -1,0 +1,68 @@
+#include "options.hpp"
+
+#include "array_library.hpp"
+
+namespace tilewise::bindings {
+namespace {
+
+// The fields of tilewise._call.Options.
+enum Field : std::size_t { kCausal, kScale, kWindow, kSoftcap, kTopLeft };
+
+// A tensor is refused: reading it would wait for its device and lose its gradient.
+std::optional<double> read_number(nb::handle value, const char* name) {
+  if (value.is_none()) {
+    return std::nullopt;
+  }
+  double number = 0;
+  if (!nb::isinstance<nb::float_>(value) && nb::hasattr(value, "requires_grad")) {
+    throw InvalidType(std::string(name) + " is a tensor; it must be a number or None");
+  }
+  if (!nb::try_cast(value, number)) {
+    throw InvalidType(std::string(name) + " is a " + type_name_of(value) +
+                      "; it must be a number or None");
+  }
+  return number;
+}
+
+[[noreturn]] void reject_window(nb::handle window) {
+  throw InvalidType(std::string("window is ") + nb::repr(window).c_str() +
+                    "; it must be a pair (left, right), each an integer or None");
+}
+
+std::optional<std::int64_t> read_window_side(nb::handle window, std::size_t index) {
+  const nb::object side = window[index];
+  if (side.is_none()) {
+    return std::nullopt;
+  }
+  if (PyIndex_Check(side.ptr()) == 0) {
+    reject_window(window);
+  }
+  // With no exception type given, a huge integer saturates.
+  const Py_ssize_t keys = PyNumber_AsSsize_t(side.ptr(), nullptr);
+  if (PyErr_Occurred() != nullptr) {
+    throw nb::python_error();
+  }
+  return keys;
+}
+
+}  // namespace
+
+AttentionOptions read_options(const nb::tuple& options) {
+  AttentionOptions read{.scale = read_number(field(options, kScale), "scale"),
+                        .causal = static_cast<bool>(nb::bool_(field(options, kCausal))),
+                        .alignment = nb::bool_(field(options, kTopLeft)) ? Alignment::TopLeft
+                                                                         : Alignment::BottomRight,
+                        .softcap = read_number(field(options, kSoftcap), "softcap")};
+  const nb::handle window = field(options, kWindow);
+  if (!window.is_none()) {
+    const bool is_sequence = nb::isinstance<nb::tuple>(window) || nb::isinstance<nb::list>(window);
+    if (!is_sequence || nb::len(window) != 2) {
+      reject_window(window);
+    }
+    read.window_left = read_window_side(window, 0);
+    read.window_right = read_window_side(window, 1);
+  }
+  return read;
+}
+
+}  // namespace tilewise::bindings

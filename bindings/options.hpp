@@ -1,0 +1,12 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <tilewise/attention.hpp>
+
+namespace tilewise::bindings {
+
+// Converts a tilewise._call.Options. Only types are checked here; the library checks values.
+AttentionOptions read_options(const nanobind::tuple& options);
+
+}  // namespace tilewise::bindings

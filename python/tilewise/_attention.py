@@ -1,0 +1,125 @@
+"""Attention and the merging of partial results, for PyTorch tensors and NumPy arrays."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
+
+from tilewise._call import Inputs, Options, Window
+from tilewise._dispatch import runner_for
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# A torch.Tensor or a numpy.ndarray; unbound because either library may be absent.
+Array = TypeVar("Array")
+
+
+class _Keywords(TypedDict, total=False):
+    causal: bool
+    scale: float | None
+    window: Window | None
+    q_offsets: Any
+    k_offsets: Any
+    key_lengths: Any
+    bias: Any
+    mask: Any
+    alibi_slopes: Any
+    softcap: float | None
+    sinks: Any
+
+
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = ..., **options: Unpack[_Keywords]
+) -> Array: ...
+
+
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[_Keywords]
+) -> tuple[Array, Array]: ...
+
+
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: bool, **options: Unpack[_Keywords]
+) -> Array | tuple[Array, Array]: ...
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window | None = None,
+    q_offsets: Array | None = None,
+    k_offsets: Array | None = None,
+    key_lengths: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    alibi_slopes: Array | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    return_lse: bool = False,
+) -> Array | tuple[Array, Array]:
+    """Computes softmax(q @ k.T * scale) @ v exactly, in memory linear in the lengths.
+
+    The arrays are all PyTorch tensors on one device, or all NumPy arrays, with any strides.
+    Scores are scaled, capped, given ALiBi and the bias, and then masked, in that order.
+    A query that sees no key gives an output of 0 and an LSE of -inf.
+
+    Args:
+        q: (batch, queries, heads, dim). Packed sequences have no batch dimension, here or below.
+        k: (batch, keys, kv_heads, dim), where kv_heads divides heads.
+        v: (batch, keys, kv_heads, value_dim).
+        causal: Hides keys after the diagonal, which joins a sequence's last query and last key.
+        scale: Multiplies the scores; 1 / sqrt(dim) by default.
+        window: (left, right): how many keys before and after the diagonal are visible.
+            None leaves a side unbounded.
+        q_offsets: (sequences + 1) integers rising from 0: where packed sequences start in q.
+        k_offsets: The same for k and v.
+        key_lengths: (sequences) integers: only that many of a sequence's keys exist.
+        bias: Added to the scores; broadcasts to (batch, heads, queries, keys).
+        mask: Boolean, true where a key is visible; broadcasts like bias.
+        alibi_slopes: (heads) or (sequences, heads): slope times the distance from the diagonal
+            is subtracted from a score.
+        softcap: Scores become softcap * tanh(score / softcap).
+        sinks: (heads): a logit that joins each row's denominator and has no value.
+        return_lse: Also returns the natural logarithm of each row's denominator.
+
+    Returns:
+        The output, (batch, queries, heads, value_dim) of q's type. With return_lse, the output
+        and the LSE: (batch, heads, queries) in float32, or float64 for float64 inputs.
+
+    Raises:
+        TypeError: An argument, or its element type, is not accepted.
+        ValueError: A shape, device or value is wrong.
+        RuntimeError: The device's back end cannot run on this machine.
+    """
+    result: tuple[Array, Array] = runner_for(q, "q").attention(
+        Inputs(q, k, v, q_offsets, k_offsets, key_lengths, bias, mask, alibi_slopes, sinks),
+        Options(causal, scale, window, softcap),
+        return_lse,
+    )
+    return result if return_lse else result[0]
+
+
+def merge(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Joins attention over disjoint sets of keys into attention over all of them.
+
+    Args:
+        parts: 1 to 256 pairs (out, lse) from `attention(..., return_lse=True)` for the same
+            queries. A row whose LSE is -inf adds nothing, whatever its output holds.
+
+    Returns:
+        The joint (out, lse), laid out like each part.
+    """
+    if not parts:
+        raise ValueError("merge was given no parts; it needs at least one pair (out, lse)")
+    for index, part in enumerate(parts):
+        if not isinstance(part, (tuple, list)) or len(part) != 2:
+            raise TypeError(f"parts[{index}] must be a pair (out, lse), as return_lse=True gives")
+    arrays = tuple(array for part in parts for array in part)
+    return runner_for(arrays[0], "parts[0].out").merge(arrays)

@@ -1,0 +1,37 @@
+"""What a call hands to the native module, which reads these tuples by position."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+Window = tuple[int | None, int | None]
+
+
+class Inputs(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    q_offsets: Any = None
+    k_offsets: Any = None
+    key_lengths: Any = None
+    bias: Any = None
+    mask: Any = None
+    alibi_slopes: Any = None
+    sinks: Any = None
+
+
+class Options(NamedTuple):
+    causal: bool = False
+    scale: float | None = None
+    window: Window | None = None
+    softcap: float | None = None
+    top_left: bool = False
+
+
+class ArrayLibrary(NamedTuple):
+    array_type: type
+    # DLPack's table of C functions; None for arrays that offer the buffer protocol.
+    exchange_api: object
+    # Allocates beside an array: (array, shape, name of the type or None for the array's own).
+    empty: Callable[[Any, Sequence[int], str | None], Any]
+    # 0 takes OpenMP's count.
+    thread_count: Callable[[], int]

@@ -1,0 +1,32 @@
+"""Runs calls on NumPy arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewise import _core
+from tilewise._call import ArrayLibrary, Inputs, Options
+
+
+def _empty(neighbour: NDArray[Any], shape: Sequence[int], dtype: str | None) -> NDArray[Any]:
+    return np.empty(shape, dtype or neighbour.dtype)
+
+
+LIBRARY = ArrayLibrary(np.ndarray, None, _empty, lambda: 0)
+
+
+def _addressable(array: Any) -> Any:
+    """Copies only an array whose elements are byte-swapped or off their natural alignment."""
+    if isinstance(array, np.ndarray) and not (array.flags.aligned and array.dtype.isnative):
+        return array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, Any]:
+    return _core.attention(LIBRARY, Inputs(*map(_addressable, inputs)), options, wants_lse)
+
+
+def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
+    return _core.merge(LIBRARY, tuple(map(_addressable, arrays)))
