@@ -67,7 +67,8 @@ class AttentionPlan {
   [[nodiscard]] std::size_t workspace_bytes() const noexcept;
 
   /// Computes attention for tensors with the planned shapes, strides, types and device.
-  /// On a GPU it only launches: it allocates nothing, does not wait, and can be captured in a graph.
+  /// On a GPU it only launches: it allocates nothing, does not wait, and can be captured in a
+  /// graph.
   void run(const AttentionTensors& tensors, const Execution& execution = {}) const;
 
  private:

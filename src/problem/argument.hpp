@@ -1,0 +1,80 @@
+#pragma once
+
+#include <initializer_list>
+#include <span>
+#include <sstream>
+#include <string>
+#include <string_view>
+
+#include <tilewise/error.hpp>
+#include <tilewise/tensor.hpp>
+
+#include "core/strided.hpp"
+
+namespace tilewise::problem {
+
+template <class Exception = InvalidArgument, class... Pieces>
+[[noreturn]] void fail(const Pieces&... pieces) {
+  std::ostringstream text;
+  (text << ... << pieces);
+  throw Exception(text.str());
+}
+
+std::string_view name_of(DType dtype);
+std::string name_of(Device device);
+std::string list_of(std::span<const std::int64_t> values);
+
+inline std::span<const std::int64_t> shape_of(const TensorView& view) {
+  return std::span(view.shape).first(view.rank);
+}
+
+inline std::span<const std::int64_t> strides_of(const TensorView& view) {
+  return std::span(view.strides).first(view.rank);
+}
+
+// A dimension counted from the last, which is 1. Dimensions that the view lacks have size 1.
+inline std::int64_t size_from_end(const TensorView& view, int position) {
+  return position <= view.rank ? view.shape.at(view.rank - position) : 1;
+}
+
+// 0 where the size is 1, which makes the dimension broadcast.
+inline std::int64_t stride_from_end(const TensorView& view, int position) {
+  return size_from_end(view, position) == 1 ? 0 : view.strides.at(view.rank - position);
+}
+
+// The shape that a tensor must have, and the words for it. `packed` drops the batch from both.
+struct ExpectedShape {
+  std::span<const std::int64_t> sizes;
+  std::string_view names;  // without the batch: "queries, heads, dim"
+  bool packed = false;
+};
+
+// One named tensor, and the checks that any tensor may need. Each throws an error naming it.
+class Argument {
+ public:
+  // Checks that the view is well formed and on `device`.
+  Argument(std::string_view name, const TensorView& view, Device device);
+
+  const Argument& has_type(std::initializer_list<DType> accepted) const;
+  const Argument& is_floating() const;
+  const Argument& has_type_of(std::string_view other_name, const TensorView& other) const;
+  const Argument& has_shape(const ExpectedShape& expected) const;
+  const Argument& broadcasts_to(const ExpectedShape& expected) const;
+  const Argument& is_writable() const;
+
+ private:
+  std::string_view name_;
+  const TensorView& view_;
+};
+
+// The layouts of the public API, as kernels see them.
+core::Strided rows_then_heads(const TensorView& view);  // (batch, rows, heads, dim)
+core::Strided heads_then_rows(const TensorView& view);  // (batch, heads, rows)
+core::Strided score_shaped(const TensorView& view);     // (batch, heads, queries, keys)
+core::Strided per_head(const TensorView& view);         // (batch, heads)
+
+inline DType lse_type(DType input) {
+  return input == DType::Float64 ? DType::Float64 : DType::Float32;
+}
+
+}  // namespace tilewise::problem

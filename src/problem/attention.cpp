@@ -1,0 +1,282 @@
+#include "problem/attention.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "problem/argument.hpp"
+
+namespace tilewise::problem {
+namespace {
+
+struct Sizes {
+  bool packed;
+  std::int64_t batch, sequences, queries, keys, heads, kv_heads, head_dim, value_dim;
+};
+
+Sizes sizes_of(const AttentionTensors& tensors) {
+  const std::int64_t batch = size_from_end(tensors.q, 4);
+  return {.packed = tensors.q_offsets.has_value(),
+          .batch = batch,
+          .sequences = tensors.q_offsets ? tensors.q_offsets->shape[0] - 1 : batch,
+          .queries = size_from_end(tensors.q, 3),
+          .keys = size_from_end(tensors.k, 3),
+          .heads = size_from_end(tensors.q, 2),
+          .kv_heads = size_from_end(tensors.k, 2),
+          .head_dim = size_from_end(tensors.q, 1),
+          .value_dim = size_from_end(tensors.v, 1)};
+}
+
+// Calls visit(name, tensor of each set) for every tensor; one that is not given is a null pointer.
+template <class Visitor, class... Tensors>
+void for_each_tensor(const Visitor& visit, const Tensors&... sets) {
+  const auto given = [](const std::optional<TensorView>& view) { return view ? &*view : nullptr; };
+  visit("q", &sets.q...);
+  visit("k", &sets.k...);
+  visit("v", &sets.v...);
+  visit("out", &sets.out...);
+  visit("lse", given(sets.lse)...);
+  visit("q_offsets", given(sets.q_offsets)...);
+  visit("k_offsets", given(sets.k_offsets)...);
+  visit("key_lengths", given(sets.key_lengths)...);
+  visit("bias", given(sets.bias)...);
+  visit("mask", given(sets.mask)...);
+  visit("alibi_slopes", given(sets.alibi_slopes)...);
+  visit("sinks", given(sets.sinks)...);
+}
+
+void check_rank(std::string_view name, const TensorView& view, Device device, bool packed) {
+  const Argument well_formed(name, view, device);
+  if (packed && view.rank != 3) {
+    fail(name, " has shape ", list_of(shape_of(view)),
+         "; with offsets, expected 3 dimensions: (total rows, heads, dim)");
+  }
+  if (!packed && view.rank != 4) {
+    fail(name, " has shape ", list_of(shape_of(view)),
+         "; expected 4 dimensions, (batch, sequence, heads, dim), or 3 with q_offsets and "
+         "k_offsets");
+  }
+}
+
+void check_offsets(const AttentionTensors& tensors) {
+  if (tensors.q_offsets.has_value() != tensors.k_offsets.has_value()) {
+    fail(tensors.q_offsets ? "q_offsets" : "k_offsets",
+         " was given alone; packed sequences need both q_offsets and k_offsets");
+  }
+  if (!tensors.q_offsets || !tensors.k_offsets) {
+    return;
+  }
+  const TensorView& q_offsets = *tensors.q_offsets;
+  const TensorView& k_offsets = *tensors.k_offsets;
+  Argument("q_offsets", q_offsets, tensors.q.device).has_type({DType::Int32, DType::Int64});
+  Argument("k_offsets", k_offsets, tensors.q.device).has_type({DType::Int32, DType::Int64});
+  if (q_offsets.rank != 1 || q_offsets.shape[0] == 0) {
+    fail("q_offsets has shape ", list_of(shape_of(q_offsets)),
+         "; expected one dimension of (sequences + 1) entries");
+  }
+  if (!std::ranges::equal(shape_of(k_offsets), shape_of(q_offsets))) {
+    fail("k_offsets has shape ", list_of(shape_of(k_offsets)), "; expected ",
+         list_of(shape_of(q_offsets)), ", the shape of q_offsets");
+  }
+}
+
+void check_head_dim(std::string_view name, std::int64_t dim) {
+  if (dim < 1 || dim > core::kMaxHeadDim) {
+    fail(name, " has head dimension ", dim, "; expected 1 to ", core::kMaxHeadDim);
+  }
+}
+
+void check_operands(const AttentionTensors& tensors, const Sizes& sizes) {
+  const Device device = tensors.q.device;
+  const Argument q("q", tensors.q, device);
+  if (device.kind == DeviceKind::Cuda) {
+    q.has_type({DType::Float16, DType::BFloat16});
+  } else {
+    q.is_floating();
+  }
+  check_head_dim("q", sizes.head_dim);
+  check_head_dim("v", sizes.value_dim);
+
+  const std::array k_shape = {sizes.batch, sizes.keys, sizes.kv_heads, sizes.head_dim};
+  Argument("k", tensors.k, device)
+      .has_type_of("q", tensors.q)
+      .has_shape({k_shape, "keys, kv_heads, q's head dimension", sizes.packed});
+  const std::array v_shape = {sizes.batch, sizes.keys, sizes.kv_heads, sizes.value_dim};
+  Argument("v", tensors.v, device)
+      .has_type_of("q", tensors.q)
+      .has_shape({v_shape, "k's keys, k's heads, value_dim", sizes.packed});
+  if (sizes.heads != 0 && (sizes.kv_heads == 0 || sizes.heads % sizes.kv_heads != 0)) {
+    fail("q has ", sizes.heads, " heads and k has ", sizes.kv_heads,
+         "; expected q's heads to be a multiple of k's");
+  }
+  if (sizes.sequences == 0 && sizes.packed && (sizes.queries != 0 || sizes.keys != 0)) {
+    fail("q_offsets has one entry and so no sequence, but q has ", sizes.queries,
+         " rows and k has ", sizes.keys);
+  }
+}
+
+void check_outputs(const AttentionTensors& tensors, const Sizes& sizes) {
+  const std::array out_shape = {sizes.batch, sizes.queries, sizes.heads, sizes.value_dim};
+  Argument("out", tensors.out, tensors.q.device)
+      .has_type_of("q", tensors.q)
+      .has_shape({out_shape, "queries, heads, value_dim", sizes.packed})
+      .is_writable();
+  if (tensors.lse) {
+    const std::array lse_shape = {sizes.batch, sizes.heads, sizes.queries};
+    Argument("lse", *tensors.lse, tensors.q.device)
+        .has_type({lse_type(tensors.q.dtype)})
+        .has_shape({lse_shape, "heads, queries", sizes.packed})
+        .is_writable();
+  }
+}
+
+void check_feature_tensors(const AttentionTensors& tensors, const Sizes& sizes) {
+  const Device device = tensors.q.device;
+  const std::array score_shape = {sizes.batch, sizes.heads, sizes.queries, sizes.keys};
+  const ExpectedShape scores = {score_shape, "heads, queries, keys", sizes.packed};
+  if (tensors.bias) {
+    Argument("bias", *tensors.bias, device).is_floating().broadcasts_to(scores);
+  }
+  if (tensors.mask) {
+    Argument("mask", *tensors.mask, device).has_type({DType::Bool}).broadcasts_to(scores);
+  }
+
+  const std::array head_shape = {sizes.sequences, sizes.heads};
+  if (tensors.alibi_slopes) {
+    Argument("alibi_slopes", *tensors.alibi_slopes, device)
+        .is_floating()
+        .has_shape({head_shape, "heads", tensors.alibi_slopes->rank < 2});
+  }
+  if (tensors.sinks) {
+    Argument("sinks", *tensors.sinks, device).is_floating().has_shape({head_shape, "heads", true});
+  }
+  if (tensors.key_lengths) {
+    const std::array length_shape = {sizes.batch, sizes.sequences};
+    Argument("key_lengths", *tensors.key_lengths, device)
+        .has_type({DType::Int32, DType::Int64})
+        .has_shape({length_shape, "sequences", true});
+  }
+}
+
+void check_options(const AttentionOptions& options, DType dtype) {
+  // Kernels hold these numbers in the precision of their scores.
+  const bool wide = dtype == DType::Float64;
+  const double most = wide ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+  if (options.scale && !(std::abs(*options.scale) <= most)) {
+    fail("scale is ", *options.scale, "; expected a finite ", name_of(lse_type(dtype)), " number");
+  }
+  if (options.softcap && !(*options.softcap <= most && *options.softcap * most >= 1)) {
+    fail("softcap is ", *options.softcap, "; expected a positive, finite ",
+         name_of(lse_type(dtype)), " number");
+  }
+  for (const auto& [side, size] :
+       {std::pair("left", options.window_left), std::pair("right", options.window_right)}) {
+    if (size && *size < 0) {
+      fail("the window's ", side, " size is ", *size,
+           "; expected 0 or more, or no value for an unbounded side");
+    }
+  }
+}
+
+std::string layout_of(const TensorView* view) {
+  if (view == nullptr) {
+    return "not given";
+  }
+  return std::string(name_of(view->dtype)) + " of shape " + list_of(shape_of(*view)) +
+         " and strides " + list_of(strides_of(*view));
+}
+
+core::IndexArray index_array(const std::optional<TensorView>& view) {
+  if (!view) {
+    return {};
+  }
+  return {view->data, stride_from_end(*view, 1), view->dtype == DType::Int64};
+}
+
+core::Band band_of(const AttentionOptions& options) {
+  const auto reach = [](std::optional<std::int64_t> size) {
+    return static_cast<int>(
+        std::min<std::int64_t>(size.value_or(core::kMaxLength), core::kMaxLength));
+  };
+  return {.left = reach(options.window_left),
+          .right = options.causal ? 0 : reach(options.window_right),
+          .top_left = options.alignment == Alignment::TopLeft};
+}
+
+core::Features features_of(const AttentionTensors& tensors, const AttentionOptions& options) {
+  core::Features features;
+  if (options.softcap) {
+    features.get<core::Softcap>() = {core::Constant::of(*options.softcap),
+                                     core::Constant::of(1 / *options.softcap)};
+  }
+  if (tensors.alibi_slopes) {
+    features.get<core::Alibi>() = {per_head(*tensors.alibi_slopes)};
+  }
+  if (tensors.bias) {
+    features.get<core::Bias>() = {score_shaped(*tensors.bias)};
+  }
+  if (tensors.mask) {
+    features.get<core::Mask>() = {score_shaped(*tensors.mask)};
+  }
+  if (tensors.sinks) {
+    features.get<core::Sinks>() = {per_head(*tensors.sinks)};
+  }
+  return features;
+}
+
+}  // namespace
+
+void check(const AttentionTensors& tensors, const AttentionOptions& options) {
+  check_offsets(tensors);
+  const bool packed = tensors.q_offsets.has_value();
+  check_rank("q", tensors.q, tensors.q.device, packed);
+  check_rank("k", tensors.k, tensors.q.device, packed);
+  check_rank("v", tensors.v, tensors.q.device, packed);
+  const Sizes sizes = sizes_of(tensors);
+  check_operands(tensors, sizes);
+  check_outputs(tensors, sizes);
+  check_feature_tensors(tensors, sizes);
+  check_options(options, tensors.q.dtype);
+}
+
+void check_as_planned(const AttentionTensors& tensors, const AttentionTensors& planned) {
+  const auto compare = [&](std::string_view name, const TensorView* given, const TensorView* kept) {
+    bool same = given == nullptr && kept == nullptr;
+    if (given != nullptr) {
+      const Argument well_formed(name, *given, planned.q.device);
+      same = kept != nullptr && given->dtype == kept->dtype &&
+             std::ranges::equal(shape_of(*given), shape_of(*kept)) &&
+             std::ranges::equal(strides_of(*given), strides_of(*kept));
+    }
+    if (!same) {
+      fail(name, " is ", layout_of(given), ", but was ", layout_of(kept), " in the plan");
+    }
+  };
+  for_each_tensor(compare, tensors, planned);
+}
+
+core::AttentionProblem lower(const AttentionTensors& tensors, const AttentionOptions& options) {
+  const Sizes sizes = sizes_of(tensors);
+  const double default_scale = 1 / std::sqrt(static_cast<double>(sizes.head_dim));
+  return {.batch = {.sequences = static_cast<int>(sizes.sequences),
+                    .q_rows = static_cast<int>(sizes.queries),
+                    .k_rows = static_cast<int>(sizes.keys),
+                    .q_offsets = index_array(tensors.q_offsets),
+                    .k_offsets = index_array(tensors.k_offsets),
+                    .key_lengths = index_array(tensors.key_lengths)},
+          .heads = static_cast<int>(sizes.heads),
+          .kv_heads = static_cast<int>(sizes.kv_heads),
+          .head_dim = static_cast<int>(sizes.head_dim),
+          .value_dim = static_cast<int>(sizes.value_dim),
+          .scale = core::Constant::of(options.scale.value_or(default_scale)),
+          .band = band_of(options),
+          .q = rows_then_heads(tensors.q),
+          .k = rows_then_heads(tensors.k),
+          .v = rows_then_heads(tensors.v),
+          .out = rows_then_heads(tensors.out),
+          .lse = tensors.lse ? heads_then_rows(*tensors.lse) : core::Strided{},
+          .features = features_of(tensors, options)};
+}
+
+}  // namespace tilewise::problem
