@@ -34,7 +34,9 @@ const Compiler& Compiler::find(int newest_major) {
   Registry& known = registry();
   const std::scoped_lock lock(known.mutex);
   for (const Compiler& compiler : known.loaded) {
-    if (compiler.nvrtc_->major_version() <= newest_major) return compiler;
+    if (compiler.nvrtc_->major_version() <= newest_major) {
+      return compiler;
+    }
   }
   auto nvrtc = std::make_shared<const Nvrtc>(Nvrtc::search(newest_major, known.folders));
   known.loaded.push_back(Compiler(std::move(nvrtc)));
@@ -44,7 +46,9 @@ const Compiler& Compiler::find(int newest_major) {
 void Compiler::add_search_folder(const std::filesystem::path& folder) {
   Registry& known = registry();
   const std::scoped_lock lock(known.mutex);
-  if (std::ranges::count(known.folders, folder) == 0) known.folders.push_back(folder);
+  if (std::ranges::count(known.folders, folder) == 0) {
+    known.folders.push_back(folder);
+  }
 }
 
 std::string Compiler::version() const { return nvrtc_->version(); }
@@ -55,7 +59,9 @@ Binary Compiler::build(const Program& program) const {
   const std::filesystem::path folder = cache_folder();
   const std::string name =
       entry_name(program, nvrtc_->flags_for(program.target), nvrtc_->release());
-  if (std::optional<Binary> cached = load_entry(folder, name)) return *std::move(cached);
+  if (std::optional<Binary> cached = load_entry(folder, name)) {
+    return *std::move(cached);
+  }
 
   Binary binary = nvrtc_->compile(program);
   try {

@@ -32,7 +32,9 @@ class Digest {
   static constexpr Word kPrime = (Word{1} << 88) | 0x13b;
 
   void mix(std::string_view bytes) {
-    for (const char byte : bytes) state_ = (state_ ^ static_cast<unsigned char>(byte)) * kPrime;
+    for (const char byte : bytes) {
+      state_ = (state_ ^ static_cast<unsigned char>(byte)) * kPrime;
+    }
   }
 
   Word state_ = (Word{0x6c62272e07bb0142} << 64) | 0x62b821756295c58d;

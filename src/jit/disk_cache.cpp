@@ -24,8 +24,9 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kLongestLabel = 120;  // file names end at 255 bytes
 
-[[noreturn]] void throw_errno(const std::string& action) {
-  throw Error("cannot " + action + ": " + std::generic_category().message(errno));
+[[noreturn]] void throw_errno(const char* action, const std::string& path) {
+  const std::string reason = std::generic_category().message(errno);
+  throw Error(std::string("cannot ") + action + " " + path + ": " + reason);
 }
 
 class File {
@@ -33,7 +34,9 @@ class File {
   // `path` is relative to `parent`, an open folder, so the folder that was checked is the one used.
   File(int parent, const fs::path& path, int flags)
       : path_(path), descriptor_(openat(parent, path.c_str(), flags | O_CLOEXEC, 0644)) {
-    if (descriptor_ < 0) throw_errno("open " + path_);
+    if (descriptor_ < 0) {
+      throw_errno("open", path_);
+    }
   }
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -56,7 +59,9 @@ class File {
     std::string bytes(static_cast<std::size_t>(status().st_size), '\0');
     for (std::size_t done = 0; done < bytes.size();) {
       const ssize_t count = read(descriptor_, &bytes[done], bytes.size() - done);
-      if (count <= 0) throw_errno("read " + path_);
+      if (count <= 0) {
+        throw_errno("read", path_);
+      }
       done += static_cast<std::size_t>(count);
     }
     return bytes;
@@ -65,7 +70,9 @@ class File {
   void write_all(std::string_view bytes) const {
     while (!bytes.empty()) {
       const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
-      if (count < 0) throw_errno("write " + path_);
+      if (count < 0) {
+        throw_errno("write", path_);
+      }
       bytes.remove_prefix(static_cast<std::size_t>(count));
     }
   }
@@ -73,7 +80,9 @@ class File {
  private:
   [[nodiscard]] struct stat status() const {
     struct stat facts = {};
-    if (fstat(descriptor_, &facts) != 0) throw_errno("examine " + path_);
+    if (fstat(descriptor_, &facts) != 0) {
+      throw_errno("examine", path_);
+    }
     return facts;
   }
 
@@ -91,9 +100,13 @@ std::string encode(const std::string& name, const Binary& binary) {
 }
 
 std::optional<Binary> decode(const std::string& name, std::string_view bytes) {
-  if (bytes.size() <= Digest::kHexDigits) return std::nullopt;
+  if (bytes.size() <= Digest::kHexDigits) {
+    return std::nullopt;
+  }
   const std::string_view body = bytes.substr(Digest::kHexDigits);
-  if (!bytes.starts_with(checksum(name, body))) return std::nullopt;
+  if (!bytes.starts_with(checksum(name, body))) {
+    return std::nullopt;
+  }
   const std::size_t log_size = body.find('\0');
   return Binary{.cubin = std::string(body.substr(log_size + 1)),
                 .log = std::string(body.substr(0, log_size)),
@@ -104,7 +117,9 @@ void create_private_folder(const fs::path& folder) {
   const fs::path leaf = folder.has_filename() ? folder : folder.parent_path();
   std::error_code reported_by_mkdir;
   fs::create_directories(leaf.parent_path(), reported_by_mkdir);
-  if (mkdir(leaf.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw_errno("create " + leaf.string());
+  if (mkdir(leaf.c_str(), S_IRWXU) != 0 && errno != EEXIST) {
+    throw_errno("create", leaf.native());
+  }
 }
 
 // Process ids repeat across containers and hosts that share a folder.
@@ -121,7 +136,9 @@ fs::path path_from_environment(const char* variable) {
 }  // namespace
 
 fs::path cache_folder() {
-  if (fs::path own = path_from_environment("TILEWISE_CACHE_DIR"); !own.empty()) return own;
+  if (fs::path own = path_from_environment("TILEWISE_CACHE_DIR"); !own.empty()) {
+    return own;
+  }
   if (const fs::path caches = path_from_environment("XDG_CACHE_HOME"); caches.is_absolute()) {
     return caches / "tilewise";
   }
@@ -134,8 +151,12 @@ std::string entry_name(const Program& program, std::span<const std::string> flag
   Digest key;
   key.add(compiler_release).add(program.target).add(program.name).add(program.source);
   key.add(std::to_string(flags.size()));
-  for (const std::string& flag : flags) key.add(flag);
-  for (const Header& header : program.headers) key.add(header.name).add(header.text);
+  for (const std::string& flag : flags) {
+    key.add(flag);
+  }
+  for (const Header& header : program.headers) {
+    key.add(header.name).add(header.text);
+  }
 
   std::string label = program.name.substr(0, kLongestLabel);
   std::ranges::replace_if(
@@ -156,7 +177,9 @@ std::optional<Binary> load_entry(const fs::path& folder, const std::string& name
 }
 
 void store_entry(const fs::path& folder, const std::string& name, const Binary& binary) {
-  if (folder.empty()) throw Error("there is no cache folder: set HOME or TILEWISE_CACHE_DIR");
+  if (folder.empty()) {
+    throw Error("there is no cache folder: set HOME or TILEWISE_CACHE_DIR");
+  }
   create_private_folder(folder);
   const File parent(AT_FDCWD, folder, O_RDONLY | O_DIRECTORY);
   parent.require_trusted();
@@ -166,7 +189,9 @@ void store_entry(const fs::path& folder, const std::string& name, const Binary& 
   const int here = parent.descriptor();
   try {
     File(here, temporary, O_WRONLY | O_CREAT | O_EXCL).write_all(encode(name, binary));
-    if (renameat(here, temporary.c_str(), here, name.c_str()) != 0) throw_errno("replace " + name);
+    if (renameat(here, temporary.c_str(), here, name.c_str()) != 0) {
+      throw_errno("replace", name);
+    }
   } catch (const Error& error) {
     unlinkat(here, temporary.c_str(), 0);
     throw Error("in " + folder.string() + ", " + error.what());

@@ -28,7 +28,9 @@ struct Place {
 std::vector<Place> places_to_search(std::span<const fs::path> folders) {
   std::vector<Place> places = {{"this process", {}, true}};
   const auto add = [&](const fs::path& folder) { places.push_back({folder.string(), folder}); };
-  for (const fs::path& folder : folders) add(folder);
+  for (const fs::path& folder : folders) {
+    add(folder);
+  }
   places.push_back({"the loader's path", {}});
   if (const char* home = std::getenv("CUDA_HOME"); home != nullptr && *home != '\0') {
     add(fs::path(home) / "lib64");
@@ -60,10 +62,16 @@ Nvrtc Nvrtc::search(int newest_major, std::span<const fs::path> folders) {
   for (const Place& place : places_to_search(folders)) {
     report += "\n  " + place.description;
     for (const int major : kMajorVersions) {
-      if (major > newest_major) continue;
+      if (major > newest_major) {
+        continue;
+      }
       const std::string name = (place.folder / library_name(major)).string();
-      if (place.must_be_loaded && !SharedLibrary::is_loaded(name)) continue;
-      if (!place.folder.empty() && !exists_quietly(name)) continue;
+      if (place.must_be_loaded && !SharedLibrary::is_loaded(name)) {
+        continue;
+      }
+      if (!place.folder.empty() && !exists_quietly(name)) {
+        continue;
+      }
       try {
         return {name, newest_major};
       } catch (const Unavailable& error) {
@@ -100,7 +108,9 @@ Nvrtc::Nvrtc(const std::string& library_name, int newest_major) {
 
   // NVRTC opens this by name alone, which fails in a folder that is not on the loader's path.
   const fs::path builtins = path_.parent_path() / ("libnvrtc-builtins.so." + version());
-  if (exists_quietly(builtins)) const SharedLibrary preloaded(builtins.string());
+  if (exists_quietly(builtins)) {
+    const SharedLibrary preloaded(builtins.string());
+  }
 
   // NVRTC does not report its patch level; the file's size stands in for it.
   std::error_code ignored;
@@ -118,7 +128,9 @@ std::vector<std::string> Nvrtc::flags_for(const std::string& target) const {
       "--ptxas-options=--verbose",
   };
   // A hit in NVRTC's own cache comes without ptxas's report.
-  if (std::pair(major_, minor_) >= kFirstVersionWithOwnCache) flags.emplace_back("--no-cache");
+  if (std::pair(major_, minor_) >= kFirstVersionWithOwnCache) {
+    flags.emplace_back("--no-cache");
+  }
   return flags;
 }
 
@@ -140,7 +152,9 @@ Binary Nvrtc::compile(const Program& program) const {
   const std::vector<std::string> flags = flags_for(program.target);
   std::vector<const char*> flag_texts;
   flag_texts.reserve(flags.size());
-  for (const std::string& flag : flags) flag_texts.push_back(flag.c_str());
+  for (const std::string& flag : flags) {
+    flag_texts.push_back(flag.c_str());
+  }
   const api::Result outcome =
       api_.nvrtcCompileProgram(handle, static_cast<int>(flags.size()), flag_texts.data());
 
@@ -166,7 +180,9 @@ Binary Nvrtc::compile(const Program& program) const {
 }
 
 void Nvrtc::check(api::Result result, const char* call) const {
-  if (result == api::kSuccess) return;
+  if (result == api::kSuccess) {
+    return;
+  }
   throw Error(std::string(call) + " failed: " + api_.nvrtcGetErrorString(result));
 }
 

@@ -10,7 +10,9 @@ namespace tilewise::jit {
 
 SharedLibrary::SharedLibrary(std::string name)
     : name_(std::move(name)), handle_(dlopen(name_.c_str(), RTLD_LAZY | RTLD_LOCAL)) {
-  if (handle_ == nullptr) throw Unavailable(dlerror());
+  if (handle_ == nullptr) {
+    throw Unavailable(dlerror());
+  }
 }
 
 bool SharedLibrary::is_loaded(const std::string& name) {
@@ -25,7 +27,9 @@ std::filesystem::path SharedLibrary::file_of(const char* function_name) const {
 
 void* SharedLibrary::address_of(const char* function_name) const {
   void* address = dlsym(handle_, function_name);
-  if (address == nullptr) throw Unavailable(name_ + " has no function " + function_name);
+  if (address == nullptr) {
+    throw Unavailable(name_ + " has no function " + function_name);
+  }
   return address;
 }
 

@@ -17,7 +17,9 @@ std::string describe(api::Result result);
 [[noreturn]] void throw_failure(api::Result result, std::string_view call);
 
 inline void check(api::Result result, const char* call) {
-  if (result != api::kSuccess) throw_failure(result, call);
+  if (result != api::kSuccess) {
+    throw_failure(result, call);
+  }
 }
 
 // Lets this thread do one-time set-up without invalidating a graph that is being captured.

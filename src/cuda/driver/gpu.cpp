@@ -49,7 +49,9 @@ const Gpu& Gpu::get(int index) {
   static const auto* const kAll = [count] {
     std::vector<std::unique_ptr<const Gpu>> all;
     all.reserve(count);
-    for (int each = 0; each < count; ++each) all.emplace_back(new Gpu(each));
+    for (int each = 0; each < count; ++each) {
+      all.emplace_back(new Gpu(each));
+    }
     return new auto(std::move(all));
   }();
   return *(*kAll)[index];
@@ -88,25 +90,33 @@ ContextScope::ContextScope(const Gpu& gpu) {
   api::Context wanted = gpu.primary_context();
   api::Context current = nullptr;
   check(driver().cuCtxGetCurrent(&current), "cuCtxGetCurrent");
-  if (current == wanted) return;
+  if (current == wanted) {
+    return;
+  }
   check(driver().cuCtxPushCurrent_v2(wanted), "cuCtxPushCurrent");
   pushed_ = true;
 }
 
 ContextScope::~ContextScope() {
   api::Context popped = nullptr;
-  if (pushed_) driver().cuCtxPopCurrent_v2(&popped);
+  if (pushed_) {
+    driver().cuCtxPopCurrent_v2(&popped);
+  }
 }
 
 void fill_words(void* address, unsigned value, std::size_t count, void* stream) {
-  if (count == 0) return;
+  if (count == 0) {
+    return;
+  }
   check(driver().cuMemsetD32Async(reinterpret_cast<api::DeviceAddress>(address), value, count,
                                   stream),
         "cuMemsetD32Async");
 }
 
 void copy_to_host(void* host, const void* device, std::size_t bytes, void* stream) {
-  if (bytes == 0) return;
+  if (bytes == 0) {
+    return;
+  }
   check(driver().cuMemcpyDtoHAsync_v2(host, reinterpret_cast<api::DeviceAddress>(device), bytes,
                                       stream),
         "cuMemcpyDtoHAsync");

@@ -16,7 +16,9 @@ Kernel::Kernel(const Gpu& gpu, std::string_view cubin, const char* entry, int sh
                       std::to_string(gpu.shared_bytes_per_block()));
   }
   const auto check_step = [&](api::Result result, const char* call) {
-    if (result != api::kSuccess) throw_failure(result, call + (" for " + entry_));
+    if (result != api::kSuccess) {
+      throw_failure(result, call + (" for " + entry_));
+    }
   };
   const RelaxedCapture relaxed;
   api::Module module = nullptr;
@@ -28,7 +30,9 @@ Kernel::Kernel(const Gpu& gpu, std::string_view cubin, const char* entry, int sh
 }
 
 void Kernel::launch(const Launch& launch, const void* parameter_block) const {
-  if (launch.blocks == 0) return;
+  if (launch.blocks == 0) {
+    return;
+  }
 
   std::array<api::LaunchAttribute, 2> attributes;
   unsigned count = 0;
@@ -46,7 +50,9 @@ void Kernel::launch(const Launch& launch, const void* parameter_block) const {
                                     .attribute_count = count};
   void* parameter = const_cast<void*>(parameter_block);  // the driver only reads it
   const api::Result result = driver().cuLaunchKernelEx(&config, function_, &parameter, nullptr);
-  if (result != api::kSuccess) throw_failure(result, "cuLaunchKernelEx for " + entry_);
+  if (result != api::kSuccess) {
+    throw_failure(result, "cuLaunchKernelEx for " + entry_);
+  }
 }
 
 }  // namespace tilewise::cuda

@@ -45,8 +45,9 @@ void encode_tensor_map(void* map, const TensorMapShape& shape) {
       shape.sizes.data(), shape.stride_bytes.data(), shape.box.data(), kEveryElement.data(),
       api::TensorInterleave::None, api::TensorSwizzle::Bytes128, api::TensorL2Promotion::Bytes128,
       api::TensorFill::Zero);
-  if (result != api::kSuccess)
+  if (result != api::kSuccess) {
     throw_failure(result, "cuTensorMapEncodeTiled for " + to_text(shape));
+  }
 }
 
 }  // namespace tilewise::cuda
