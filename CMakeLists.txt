@@ -25,6 +25,7 @@ target_include_directories(tilewise
 foreach(folder problem api cpu jit cuda)
   add_subdirectory(src/${folder})
 endforeach()
+include(cmake/install.cmake)
 
 if(TILEWISE_BUILD_PYTHON)
   add_subdirectory(bindings)
