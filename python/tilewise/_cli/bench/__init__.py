@@ -1,0 +1,1 @@
+"""The benchmark harness: cases, contenders, measurement and reports."""

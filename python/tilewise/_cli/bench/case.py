@@ -1,0 +1,93 @@
+"""One attention problem, described without tensors."""
+
+from dataclasses import dataclass
+
+ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    batch: int
+    length: int
+    heads: int
+    kv_heads: int
+    dim: int
+    dtype: str
+    causal: bool = False
+    #: With `causal`, how many earlier keys a query sees.
+    window: int | None = None
+    #: A bias of shape (1, heads, queries, keys).
+    bias: bool = False
+    #: One query a sequence, over a cache of `length` keys.
+    decode: bool = False
+    #: Each sequence's own length, at most `length`: packed, or in `decode` the cache's used part.
+    lengths: tuple[int, ...] | None = None
+    #: One input entry in a thousand gets ten times a normal added.
+    outliers: bool = False
+
+    @property
+    def packed(self) -> bool:
+        return self.lengths is not None and not self.decode
+
+    @property
+    def queries(self) -> int:
+        return 1 if self.decode else self.length
+
+    @property
+    def key_counts(self) -> tuple[int, ...]:
+        return self.lengths or (self.length,) * self.batch
+
+    @property
+    def label(self) -> str:
+        heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
+        length = f"{min(self.lengths)}-{self.length}" if self.lengths else self.length
+        traits = {
+            "causal": self.causal and self.window is None,
+            f"window {self.window}": self.window is not None,
+            "packed": self.packed,
+            "bias": self.bias,
+            "decode": self.decode,
+            "outliers": self.outliers,
+        }
+        shape = f"B{self.batch} N{length} H{heads} d{self.dim}"
+        return " ".join([shape, *(name for name, present in traits.items() if present)])
+
+    @property
+    def flops(self) -> float:
+        """Useful work only. By convention the diagonal counts half, so causal is half of full."""
+        return 4.0 * self.heads * self.dim * sum(map(self._visible_pairs, self.key_counts))
+
+    def _visible_pairs(self, keys: int) -> float:
+        if self.decode:
+            return keys
+        if not self.causal:
+            return keys**2
+        beyond_window = 0 if self.window is None else max(keys - self.window, 0)
+        return (keys**2 - beyond_window**2) / 2
+
+    @property
+    def kv_bytes(self) -> int:
+        """The distinct bytes of K and V that a call must read."""
+        return 2 * sum(self.key_counts) * self.kv_heads * self.dim * ELEMENT_BYTES[self.dtype]
+
+    @property
+    def output_bytes(self) -> int:
+        rows = sum(self.key_counts) if self.packed else self.batch * self.queries
+        return rows * self.heads * self.dim * ELEMENT_BYTES[self.dtype]
+
+    @property
+    def score_bytes(self) -> int:
+        return self.batch * self.heads * self.queries * self.length * ELEMENT_BYTES[self.dtype]
+
+    @property
+    def input_bytes(self) -> int:
+        keys = sum(self.key_counts) if self.packed else self.batch * self.length
+        k_and_v = 2 * keys * self.kv_heads * self.dim * ELEMENT_BYTES[self.dtype]
+        return self.output_bytes + k_and_v + (self.score_bytes // self.batch if self.bias else 0)
+
+    @property
+    def rate_unit(self) -> str:
+        return "GB/s" if self.decode else "TFLOP/s"
+
+    def rate(self, seconds: float) -> float:
+        return (self.kv_bytes / 1e9 if self.decode else self.flops / 1e12) / seconds

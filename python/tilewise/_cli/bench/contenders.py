@@ -1,0 +1,238 @@
+"""The implementations that are compared, each behind one interface.
+
+`prepare` does whatever a careful user would do once, untimed, and returns the call to time.
+"""
+
+import contextlib
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import tilewise
+
+from ..errors import CommandError
+from .case import Case
+from .inputs import Inputs
+
+#: Returns the output, as a view in the layout of `Inputs.q`.
+Call = Callable[[], torch.Tensor]
+
+
+class UnsupportedError(Exception):
+    """The contender has no way to run the case."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    prepare: Callable[[Case, Inputs], Call]
+    devices: tuple[str, ...] = ("cpu", "cuda")
+    #: Held around `prepare` and the calls, and not timed.
+    context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    #: What is known beforehand of the memory it needs beyond inputs and output.
+    extra_bytes: Callable[[Case], int] = lambda case: 0
+    #: The package it needs, if not PyTorch.
+    module: str | None = None
+
+
+def _refuse(features: dict[str, bool]) -> None:
+    for feature, wanted in features.items():
+        if wanted:
+            raise UnsupportedError(f"takes no {feature}")
+
+
+def _heads_first(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return inputs.q.transpose(-3, -2), inputs.k.transpose(-3, -2), inputs.v.transpose(-3, -2)
+
+
+def _tilewise(case: Case, inputs: Inputs) -> Call:
+    def call() -> torch.Tensor:
+        try:
+            return tilewise.attention(
+                inputs.q,
+                inputs.k,
+                inputs.v,
+                causal=case.causal,
+                window=None if case.window is None else (case.window, 0),
+                q_offsets=inputs.offsets,
+                k_offsets=inputs.offsets,
+                key_lengths=inputs.key_lengths,
+                bias=inputs.bias,
+            )
+        except (TypeError, ValueError) as error:
+            raise UnsupportedError(str(error)) from error
+
+    return call
+
+
+def _standard(case: Case, inputs: Inputs) -> Call:
+    _refuse({"packed sequences": case.packed})
+    # Folding each group of query heads into the rows spares it repeating K and V.
+    matrices = case.batch * case.kv_heads
+    q, k, v = (x.contiguous().view(matrices, -1, case.dim) for x in _heads_first(inputs))
+    hidden = None
+    if case.causal:
+        visible = torch.ones(case.length, case.length, dtype=torch.bool, device=q.device).tril_()
+        hidden = (visible if case.window is None else visible.triu_(-case.window)).logical_not_()
+    elif inputs.key_lengths is not None:
+        hidden = torch.arange(case.length, device=q.device) >= inputs.key_lengths.view(-1, 1, 1, 1)
+    unused = q.new_zeros(())
+
+    def call() -> torch.Tensor:
+        scores = torch.baddbmm(unused, q, k.mT, beta=0, alpha=1 / math.sqrt(case.dim))
+        by_head = scores.view(case.batch, case.heads, case.queries, case.length)
+        if inputs.bias is not None:
+            by_head += inputs.bias
+        if hidden is not None:
+            by_head.masked_fill_(hidden, -math.inf)
+        out = torch.bmm(scores.softmax(-1), v)
+        return out.view(case.batch, case.heads, case.queries, case.dim).transpose(1, 2)
+
+    return call
+
+
+def _standard_bytes(case: Case) -> int:
+    mask = case.length**2 if case.causal else 0
+    return 2 * case.score_bytes + mask + case.input_bytes
+
+
+def _sdpa(case: Case, inputs: Inputs, accepts: Callable[[Any], bool] | None = None) -> Call:
+    _refuse(
+        {
+            "window through SDPA": case.window is not None,
+            "packed sequences through SDPA": case.packed,
+            "key lengths through SDPA": inputs.key_lengths is not None,
+        }
+    )
+    q, k, v = _heads_first(inputs)
+    grouped = case.heads != case.kv_heads
+    parameters = torch.backends.cuda.SDPAParams(q, k, v, inputs.bias, 0.0, case.causal, grouped)
+    if accepts is not None and not accepts(parameters):
+        raise UnsupportedError(f"PyTorch does not offer it for {case.dtype} at this shape")
+    return lambda: scaled_dot_product_attention(
+        q, k, v, inputs.bias, is_causal=case.causal, enable_gqa=grouped
+    ).transpose(1, 2)
+
+
+def _cudnn(case: Case, inputs: Inputs) -> Call:
+    return _sdpa(case, inputs, torch.backends.cuda.can_use_cudnn_attention)
+
+
+def _fa2(case: Case, inputs: Inputs) -> Call:
+    _refuse({"bias": case.bias})
+    if not case.packed and case.window is None:
+        return _sdpa(case, inputs, torch.backends.cuda.can_use_flash_attention)
+    # The operator behind SDPA takes the offsets and window that SDPA cannot pass on.
+    return lambda: torch.ops.aten._flash_attention_forward(
+        *(inputs.q, inputs.k, inputs.v),
+        *(inputs.offsets, inputs.offsets, case.length, case.length),
+        dropout_p=0.0,
+        is_causal=case.causal,
+        return_debug_mask=False,
+        window_size_left=case.window,
+        window_size_right=None if case.window is None else 0,
+    )[0]
+
+
+def _flash_package(module_name: str, case: Case, inputs: Inputs) -> Call:
+    """FlashAttention 2 and 3 agree on the arguments used here."""
+    _refuse({"bias": case.bias, "float32": case.dtype == "float32"})
+    module = importlib.import_module(module_name)
+    qkv = inputs.q, inputs.k, inputs.v
+    window = (-1, -1) if case.window is None else (case.window, 0)
+    if case.decode:
+        return partial(module.flash_attn_with_kvcache, *qkv, cache_seqlens=inputs.key_lengths)
+    if case.packed:
+        packing = inputs.offsets, inputs.offsets, case.length, case.length
+        return partial(
+            module.flash_attn_varlen_func, *qkv, *packing, causal=case.causal, window_size=window
+        )
+    return partial(module.flash_attn_func, *qkv, causal=case.causal, window_size=window)
+
+
+def _suits_flex(case: Case) -> bool:
+    return case.window is not None or case.packed or case.bias
+
+
+def _flex(case: Case, inputs: Inputs) -> Call:
+    if not _suits_flex(case):
+        raise UnsupportedError("is compiled only for windows, packed sequences and biases")
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    q, k, v = (x[None] if case.packed else x for x in _heads_first(inputs))
+    tokens, window, bias = q.shape[2], case.window, inputs.bias
+    sequence = None
+    if inputs.offsets is not None:
+        sequence = torch.repeat_interleave(inputs.offsets.diff())
+
+    def visible(_b: Any, _h: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        shown = query >= key if case.causal else key >= 0
+        if window is not None:
+            shown = shown & (query - key <= window)
+        return shown if sequence is None else shown & (sequence[query] == sequence[key])
+
+    options: dict[str, Any] = {"enable_gqa": case.heads != case.kv_heads}
+    if case.causal or case.packed:
+        options["block_mask"] = create_block_mask(visible, None, None, tokens, tokens, q.device)
+    if bias is not None:
+        options["score_mod"] = lambda score, _b, h, query, key: score + bias[0, h, query, key]
+    # Past its limit on recompilations, torch.compile would stop fusing.
+    torch.compiler.reset()
+    compiled: Callable[..., torch.Tensor] = torch.compile(
+        flex_attention, dynamic=False, fullgraph=True
+    )
+    return lambda: compiled(q, k, v, **options).transpose(1, 2).view_as(inputs.q)
+
+
+def _package(name: str, module: str) -> Contender:
+    return Contender(name, partial(_flash_package, module), ("cuda",), module=module)
+
+
+# Standard attention is last: a GPU keeps its score matrices until the case ends.
+CONTENDERS = {
+    contender.name: contender
+    for contender in (
+        Contender("tilewise", _tilewise),
+        Contender("cudnn", _cudnn, ("cuda",), partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION)),
+        Contender("fa2", _fa2, ("cuda",), partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)),
+        _package("flash-attn", "flash_attn"),
+        _package("fa3", "flash_attn_interface"),
+        Contender("flex", _flex, ("cuda",)),
+        Contender("sdpa", _sdpa, ("cpu",), partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)),
+        Contender("standard", _standard, extra_bytes=_standard_bytes),
+    )
+}
+
+
+def _why_absent(contender: Contender, device: torch.device) -> str | None:
+    if device.type not in contender.devices:
+        return f"does not run on {device.type}"
+    if contender.module is not None:
+        try:
+            importlib.import_module(contender.module)
+        except (ImportError, OSError) as error:
+            return f"does not import: {error}"
+    return None
+
+
+def every_contender(device: torch.device, cases: Sequence[Case]) -> list[Contender]:
+    present = [c for c in CONTENDERS.values() if _why_absent(c, device) is None]
+    return [c for c in present if c.name != "flex" or any(map(_suits_flex, cases))]
+
+
+def named_contenders(names: Sequence[str], device: torch.device) -> list[Contender]:
+    for name in names:
+        if name not in CONTENDERS:
+            raise CommandError(
+                f"no contender is named '{name}'; choose from {', '.join(CONTENDERS)}"
+            )
+        if reason := _why_absent(CONTENDERS[name], device):
+            raise CommandError(f"contender '{name}' {reason}")
+    return [contender for name, contender in CONTENDERS.items() if name in names]

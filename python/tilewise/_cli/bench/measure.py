@@ -1,0 +1,139 @@
+"""Runs the contenders on one case. Whatever goes wrong with one becomes its outcome."""
+
+import contextlib
+import functools
+import gc
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from . import memory, timing, units
+from .case import Case
+from .contenders import Contender, UnsupportedError
+from .inputs import Activations, Inputs, make_inputs
+from .reference import Reference
+from .results import Absent, CaseResult, Measured, Outcome
+
+# Decode is bound by memory, so its calls rotate over this many times the bytes that L2 holds.
+_L2_MULTIPLE = 4
+_MOST_CACHES = 256
+
+
+@dataclass
+class _Entrant:
+    contender: Contender
+    timer: timing.Timer
+    peak_bytes: int | None
+    error: float
+    round_seconds: list[float] = field(default_factory=list)
+
+
+def measure(
+    case: Case,
+    contenders: Sequence[Contender],
+    device: torch.device,
+    *,
+    activations: Activations | None = None,
+    rounds: int = timing.ROUNDS,
+    inspect: Callable[[str, torch.Tensor], None] = lambda name, output: None,
+) -> CaseResult:
+    """`inspect` is shown each contender's name and whole output, in order."""
+    outcomes: dict[str, Outcome] = {}
+
+    @contextlib.contextmanager
+    def guard(*affected: Contender) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Peers raise anything, and the other rows are still wanted.
+            for contender in affected:
+                outcomes.setdefault(contender.name, _absent(error))
+
+    def compete() -> None:
+        _require(case.input_bytes + case.output_bytes, device)
+        inputs = make_inputs(case, device, activations)
+        reference = Reference(case, inputs)
+        rotation = [inputs, *(inputs.with_own_cache() for _ in range(_caches(case, device) - 1))]
+        entrants = []
+        for contender in contenders:
+            with guard(contender), contender.context():
+                entrants.append(_enter(contender, case, rotation, reference))
+                inspect(contender.name, entrants[-1].timer.output)
+        for entrant in entrants * rounds:
+            if entrant.contender.name not in outcomes:
+                with guard(entrant.contender), entrant.contender.context():
+                    time.sleep(timing.REST_SECONDS)
+                    entrant.round_seconds.append(entrant.timer.round())
+        for entrant in entrants:
+            measured = Measured(tuple(entrant.round_seconds), entrant.peak_bytes, entrant.error)
+            outcomes.setdefault(entrant.contender.name, measured)
+
+    with _collecting_garbage_afterwards(), guard(*contenders), _working_on(device):
+        compete()
+    return CaseResult(case, {contender.name: outcomes[contender.name] for contender in contenders})
+
+
+def _enter(
+    contender: Contender, case: Case, rotation: Sequence[Inputs], reference: Reference
+) -> _Entrant:
+    device = rotation[0].q.device
+    # The checked output is held while the timed calls make theirs.
+    _require(2 * case.output_bytes + contender.extra_bytes(case), device)
+    calls = [contender.prepare(case, inputs) for inputs in rotation]
+    calls[0]()  # Compiles, plans and loads whatever the contender needs.
+    peak_bytes = memory.peak_bytes(calls[0], device)
+    timer = timing.GraphTimer(calls) if device.type == "cuda" else timing.EagerTimer(calls)
+    if not timer.output.isfinite().all():
+        raise ArithmeticError("the output has NaN, infinite or unwritten elements")
+    return _Entrant(contender, timer, peak_bytes, reference.error(timer.output))
+
+
+def _require(needed: int, device: torch.device) -> None:
+    if needed > (free := memory.free_bytes(device)):
+        raise MemoryError(f"needs {units.size(needed)}, and {units.size(free)} can be had")
+
+
+def _absent(error: Exception) -> Absent:
+    reason = str(error).strip().partition("\n")[0]
+    if isinstance(error, UnsupportedError):
+        return Absent("unsupported", reason)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return Absent("out of memory", ". ".join(reason.split(". ")[:2]))
+    return Absent("failed", f"{type(error).__name__}: {reason}")
+
+
+def _caches(case: Case, device: torch.device) -> int:
+    if not case.decode or device.type != "cuda":
+        return 1
+    l2_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
+    return min(math.ceil(_L2_MULTIPLE * l2_bytes / case.kv_bytes), _MOST_CACHES)
+
+
+@contextlib.contextmanager
+def _collecting_garbage_afterwards() -> Iterator[None]:
+    """A collection would spoil a round, or a capture if it destroyed an earlier case's graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(0)  # Everything made meanwhile is still young, so this is enough, and quick.
+        if was_enabled:
+            gc.enable()
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+@contextlib.contextmanager
+def _working_on(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    # The default stream cannot be captured, and libraries keep workspaces for each stream.
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+        yield

@@ -1,0 +1,121 @@
+"""What was measured, and the ratios that follow from it."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from .case import Case
+
+SUBJECT = "tilewise"
+BASELINE = "standard"
+FASTEST_PEER = "fastest peer"
+
+
+@dataclass(frozen=True)
+class Measured:
+    round_seconds: tuple[float, ...]
+    peak_bytes: int | None
+    error: float
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.round_seconds)
+
+
+@dataclass(frozen=True)
+class Absent:
+    status: Literal["out of memory", "unsupported", "failed"]
+    reason: str
+
+
+Outcome = Measured | Absent
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    case: Case
+    outcomes: dict[str, Outcome]
+
+    @property
+    def measured(self) -> dict[str, Measured]:
+        return {name: o for name, o in self.outcomes.items() if isinstance(o, Measured)}
+
+    def speed_up(self, name: str, over: str) -> float | None:
+        seconds = {contender: outcome.seconds for contender, outcome in self.measured.items()}
+        if peers := [time for contender, time in seconds.items() if contender != SUBJECT]:
+            seconds[FASTEST_PEER] = min(peers)
+        return seconds[over] / seconds[name] if name in seconds and over in seconds else None
+
+    def memory_saved(self, name: str) -> float | None:
+        """The share of standard attention's peak memory that `name` does without."""
+        peaks = {contender: outcome.peak_bytes for contender, outcome in self.measured.items()}
+        own, standard = peaks.get(name), peaks.get(BASELINE)
+        return 1 - own / standard if own is not None and standard else None
+
+
+@dataclass(frozen=True)
+class Summary:
+    geometric_mean: float
+    minimum: float
+    cases: int
+
+
+def summarise(results: Sequence[CaseResult], name: str, over: str) -> Summary | None:
+    """The speed-up of `name` over `over`, across the cases that both ran."""
+    ratios = [ratio for result in results if (ratio := result.speed_up(name, over)) is not None]
+    return Summary(statistics.geometric_mean(ratios), min(ratios), len(ratios)) if ratios else None
+
+
+def summarise_peers(results: Sequence[CaseResult]) -> dict[str, Summary]:
+    peers = [name for name in results[0].outcomes if name != SUBJECT]
+    if len(set(peers) - {BASELINE}) > 1:
+        peers.append(FASTEST_PEER)
+    return {peer: summary for peer in peers if (summary := summarise(results, SUBJECT, peer))}
+
+
+@dataclass
+class Report:
+    environment: dict[str, str]
+    sections: dict[str, list[CaseResult]] = field(default_factory=dict)
+
+    @property
+    def results(self) -> list[CaseResult]:
+        return [result for results in self.sections.values() for result in results]
+
+    @property
+    def heading(self) -> str:
+        facts = self.environment.items()
+        return ", ".join(value if name == "device" else f"{name} {value}" for name, value in facts)
+
+    def as_json(self) -> dict[str, Any]:
+        sections = [
+            {
+                "title": title,
+                "cases": [_case_json(result) for result in results],
+                "speed_up_over": {peer: asdict(s) for peer, s in summarise_peers(results).items()},
+            }
+            for title, results in self.sections.items()
+        ]
+        return {"environment": self.environment, "sections": sections}
+
+
+def _case_json(result: CaseResult) -> dict[str, Any]:
+    def outcome_json(name: str, outcome: Outcome) -> dict[str, Any]:
+        if isinstance(outcome, Absent):
+            return asdict(outcome)
+        return {
+            "status": "ok",
+            "seconds": outcome.seconds,
+            "rate": result.case.rate(outcome.seconds),
+            **asdict(outcome),
+            "speed_up": result.speed_up(name, BASELINE),
+            "memory_saved": result.memory_saved(name),
+        }
+
+    return {
+        "label": result.case.label,
+        **asdict(result.case),
+        "rate_unit": result.case.rate_unit,
+        "contenders": {name: outcome_json(name, o) for name, o in result.outcomes.items()},
+    }

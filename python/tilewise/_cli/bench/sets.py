@@ -1,0 +1,132 @@
+"""What to measure: a sweep over lengths, or a named set that the project's figures refer to."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from ..errors import CommandError
+from .case import Case
+
+
+@dataclass(frozen=True)
+class CaseSet:
+    #: Cases by title. Ratios are summarised over each section apart.
+    sections: dict[str, list[Case]]
+    #: The kind of device that the sizes suit, if only one.
+    device: str | None = None
+    #: One row a case, with rates only, in place of a table for each case.
+    compact: bool = False
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for cases in self.sections.values() for case in cases]
+
+    def where(self, keep: Callable[[Case], bool]) -> "CaseSet":
+        return self._with(lambda cases: filter(keep, cases))
+
+    def in_dtype(self, dtype: str) -> "CaseSet":
+        return self._with(lambda cases: dict.fromkeys(replace(c, dtype=dtype) for c in cases))
+
+    def _with(self, change: Callable[[list[Case]], Iterable[Case]]) -> "CaseSet":
+        changed = {title: list(change(cases)) for title, cases in self.sections.items()}
+        return replace(self, sections={title: cases for title, cases in changed.items() if cases})
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One shape at several lengths. What is left out is chosen to suit the device."""
+
+    batch: int | None = None
+    lengths: list[int] | None = None
+    heads: int | None = None
+    kv_heads: int | None = None
+    dim: int | None = None
+    causal: bool = False
+
+    def on(self, device: str) -> CaseSet:
+        gpu = device == "cuda"
+        heads = self.heads or (32 if gpu else 8)
+        if heads % (kv_heads := self.kv_heads or heads):
+            raise CommandError(f"--kv-heads is {kv_heads}, which does not divide {heads} heads")
+        cases = [
+            Case(
+                batch=self.batch or 1,
+                length=length,
+                heads=heads,
+                kv_heads=kv_heads,
+                dim=self.dim or 128,
+                dtype="float16" if gpu else "float32",
+                causal=self.causal,
+            )
+            for length in self.lengths or ((2048, 8192, 32768) if gpu else (256, 1024, 4096))
+        ]
+        return CaseSet({"Length sweep": cases})
+
+
+def _shape(batch: int, length: int, heads: int, dim: int, *, causal: bool = False) -> Case:
+    return Case(
+        batch=batch,
+        length=length,
+        heads=heads,
+        kv_heads=heads,
+        dim=dim,
+        dtype="bfloat16",
+        causal=causal,
+    )
+
+
+def _decode(batch: int, length: int) -> Case:
+    return replace(_shape(batch, length, 32, 128), kv_heads=8, decode=True)
+
+
+def _in_both_cpu_types(*cases: Case) -> list[Case]:
+    return [replace(case, dtype=dtype) for dtype in ("float32", "bfloat16") for case in cases]
+
+
+_GRID = [
+    _shape(16384 // length, length, 2048 // dim, dim, causal=causal)
+    for dim in (64, 128, 256)
+    for causal in (False, True)
+    for length in (1024, 4096, 16384)
+] + [replace(_shape(2, 8192, 32, 128, causal=True), kv_heads=8)]
+
+_FURTHER = [_shape(64, 1024, 16, 64), *(_shape(1, n, 32, 128) for n in (2048, 8192, 32768))]
+
+_PACKED_LENGTHS = (733, 4096, 61, 1290, 16, 2207, 305, 148, 3001, 97, 512, 1779, 29, 951, 420, 739)
+
+_VARIANTS = [
+    replace(_shape(2, 8192, 16, 128, causal=True), window=1024),
+    replace(_shape(2, 8192, 16, 128), bias=True),
+    replace(_shape(16, 4096, 16, 128, causal=True), lengths=_PACKED_LENGTHS),
+]
+
+_DECODE = [
+    *(_decode(1, length) for length in (1024, 8192, 131072)),
+    _decode(8, 2048),
+    _decode(32, 4096),
+    _decode(256, 1024),
+    _decode(64, 16384),
+    replace(_decode(64, 32768), lengths=(512,) * 63 + (32768,)),
+]
+
+_CPU = _in_both_cpu_types(
+    _shape(8, 512, 12, 64),
+    _shape(1, 1024, 12, 64, causal=True),
+    _shape(1, 4096, 8, 128, causal=True),
+)
+
+_ACCURACY = [replace(_shape(1, 4096, 4, 128), outliers=outliers) for outliers in (False, True)]
+
+SETS = {
+    "dense": CaseSet(
+        {"Dense grid": _GRID, "Further shapes": _FURTHER, "Variants": _VARIANTS},
+        device="cuda",
+        compact=True,
+    ),
+    "decode": CaseSet({"Decode": _DECODE}, device="cuda", compact=True),
+    "cpu": CaseSet(
+        {"CPU cases": _CPU, "CPU decode": _in_both_cpu_types(_decode(8, 8192))},
+        device="cpu",
+        compact=True,
+    ),
+    "accuracy": CaseSet({"Accuracy": _ACCURACY}),
+}

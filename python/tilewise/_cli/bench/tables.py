@@ -1,0 +1,114 @@
+"""A report as tables."""
+
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from . import units
+from .results import (
+    BASELINE,
+    FASTEST_PEER,
+    SUBJECT,
+    Absent,
+    CaseResult,
+    Report,
+    summarise_peers,
+)
+
+_SHORT_STATUS = {"out of memory": "OOM", "unsupported": "n/a", "failed": "failed"}
+
+
+def print_report(console: Console, report: Report, *, compact: bool) -> None:
+    console.print(report.heading)
+    for title, results in report.sections.items():
+        if compact:
+            console.print("", _rates(title, results))
+            for note in dict.fromkeys(note for result in results for note in _notes(result)):
+                console.print(note, style="dim")
+        else:
+            for result in results:
+                console.print("", _details(result))
+                for note in _notes(result):
+                    console.print(note, style="dim")
+        if summarise_peers(results):
+            console.print("", _ratios(results))
+
+
+def _table(title: str | None, first: str, *headers: str) -> Table:
+    return Table(
+        Column(first, overflow="fold"),
+        *(Column(header, justify="right", overflow="fold") for header in headers),
+        title=title,
+        title_justify="left",
+        title_style="bold",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, 0, 0, 1),
+    )
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
+
+
+def _notes(result: CaseResult) -> list[str]:
+    return [
+        f"{name}, {outcome.status}: {outcome.reason}"
+        for name, outcome in result.outcomes.items()
+        if isinstance(outcome, Absent)
+    ]
+
+
+def _details(result: CaseResult) -> Table:
+    case = result.case
+    headers = ["time", case.rate_unit, "peak memory", "error"]
+    if BASELINE in result.outcomes:
+        headers += ["speed-up", "memory saved"]
+    table = _table(f"{case.label} {case.dtype}", "contender", *headers)
+    for name, outcome in result.outcomes.items():
+        if isinstance(outcome, Absent):
+            table.add_row(name, outcome.status, style="yellow")
+            continue
+        saved = result.memory_saved(name)
+        cells = [
+            units.duration(outcome.seconds),
+            units.figure(case.rate(outcome.seconds)),
+            "-" if outcome.peak_bytes is None else units.size(outcome.peak_bytes),
+            f"{outcome.error:.1e}",
+            _ratio(result.speed_up(name, BASELINE)),
+            "-" if saved is None else f"{saved:.1%}",
+        ]
+        table.add_row(name, *cells[: len(headers)], style="bold" if name == SUBJECT else None)
+    return table
+
+
+def _rates(title: str, results: Sequence[CaseResult]) -> Table:
+    names = list(results[0].outcomes)
+    dtypes = {result.case.dtype for result in results}
+    subject_headers = ["vs best", "error"] if SUBJECT in names else []
+    shared = [*dtypes] if len(dtypes) == 1 else []
+    heading = ", ".join([title, *shared, results[0].case.rate_unit])
+    table = _table(heading, "case", *names, *subject_headers)
+    for result in results:
+        case = result.case
+        cells = [
+            _SHORT_STATUS[outcome.status]
+            if isinstance(outcome, Absent)
+            else units.figure(case.rate(outcome.seconds))
+            for outcome in result.outcomes.values()
+        ]
+        if own := result.measured.get(SUBJECT):
+            cells += [_ratio(result.speed_up(SUBJECT, FASTEST_PEER)), f"{own.error:.1e}"]
+        table.add_row(case.label if shared else f"{case.label} {case.dtype}", *cells)
+    return table
+
+
+def _ratios(results: Sequence[CaseResult]) -> Table:
+    table = _table(None, f"{SUBJECT}'s speed against", "geometric mean", "minimum", "cases")
+    for peer, summary in summarise_peers(results).items():
+        means = _ratio(summary.geometric_mean), _ratio(summary.minimum)
+        table.add_row(peer, *means, f"{summary.cases} of {len(results)}")
+    return table

@@ -1,0 +1,39 @@
+"""Tables of every named set, with as many contenders as a GPU usually has."""
+
+import io
+
+import pytest
+from rich.console import Console
+
+from tilewise._cli.bench.results import Absent, CaseResult, Measured, Report
+from tilewise._cli.bench.sets import SETS
+from tilewise._cli.bench.tables import print_report
+
+
+def report_of(case_set):
+    def result(case):
+        seconds = 1e-3 * case.rate(1)  # A rate of 1,000.
+        outcomes = {
+            "tilewise": Measured((seconds,), 2**26, 2.3e-3),
+            "cudnn": Measured((1.25 * seconds,), 2**26, 2.3e-3),
+            "fa2": Measured((2 * seconds,), 2**26, 2.3e-3),
+            "fa3": Absent("unsupported", "takes no [bias]"),
+            "standard": Absent("out of memory", "needs 128 GiB"),
+        }
+        return CaseResult(case, outcomes)
+
+    sections = {title: list(map(result, cases)) for title, cases in case_set.sections.items()}
+    return Report({"device": "a GPU"}, sections)
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_no_figure_or_reason_is_cut_at_80_columns(name):
+    case_set, text = SETS[name], io.StringIO()
+    console = Console(file=text, width=80, markup=False)
+    print_report(console, report_of(case_set), compact=case_set.compact)
+    words = " ".join(text.getvalue().split())
+    row = "1000 800 500 n/a OOM 1.25x 2.3e-03" if case_set.compact else "1000 64.0 MiB 2.3e-03"
+    assert words.count(row) == len(case_set.cases)
+    assert words.count("fastest peer 1.25x 1.25x") == len(case_set.sections)
+    assert "fa3, unsupported: takes no [bias]" in words
+    assert "standard, out of memory: needs 128 GiB" in words
