@@ -12,7 +12,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 files = $(sort $(shell find $(1) -type f \( -false $(foreach pattern,$(2),-o -name '$(pattern)') \)))
-CXX_FILES := $(call files,include src bindings tests examples,*.cpp *.hpp *.cuh)
+CXX_FILES := $(call files,.ci include src bindings tests examples,*.cpp *.hpp *.cuh)
 INSTALLED := $(BUILD)/installed
 
 .PHONY: test test-python test-cpp test-sanitize test-aarch64 demo install clean

@@ -12,6 +12,15 @@ ROOT = Path(__file__).resolve().parent.parent
 # The compile commands are g++'s, with flags that clang does not know.
 HOST_FLAGS = ["--extra-arg=-Wno-unknown-warning-option", "--extra-arg=-Qunused-arguments"]
 EXAMPLE_FLAGS = ["-std=c++20", "-Iinclude"]
+DEVICE_FLAGS = [
+    "-xc++-header",
+    "-std=c++20",
+    "--target=nvptx64-nvidia-cuda",
+    "-march=sm_90a",
+    "-nostdinc",
+    "-Isrc",
+    "-include.ci/nvrtc_builtins.hpp",
+]
 
 
 def compiled_sources(build: Path) -> list[Path]:
@@ -24,7 +33,8 @@ def compiled_sources(build: Path) -> list[Path]:
 def invocations(build: Path) -> list[list[str]]:
     host = [[str(path), f"-p={build}", *HOST_FLAGS] for path in compiled_sources(build)]
     examples = [[str(path), "--", *EXAMPLE_FLAGS] for path in ROOT.glob("examples/**/*.cpp")]
-    return host + examples
+    device = [[str(path), "--", *DEVICE_FLAGS] for path in ROOT.glob("src/**/*.cuh")]
+    return host + examples + device
 
 
 def is_clean(arguments: list[str]) -> bool:

@@ -1,0 +1,73 @@
+// What NVRTC predeclares, so that clang-tidy can read device code as C++ with no toolkit.
+// Add a built-in here when device code starts to use it.
+#pragma once
+
+#define __CUDACC_RTC__
+#define __forceinline__ inline
+#define __global__
+#define __shared__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+struct float2 {
+  float x, y;
+};
+struct float4 {
+  float x, y, z, w;
+};
+struct uint2 {
+  unsigned x, y;
+};
+struct uint3 {
+  unsigned x, y, z;
+};
+struct uint4 {
+  unsigned x, y, z, w;
+};
+extern const uint3 threadIdx, blockIdx, blockDim, gridDim;
+
+void __syncthreads();
+void __syncwarp(unsigned lanes = ~0U);
+void __threadfence();
+int __any_sync(unsigned lanes, int condition);
+int __all_sync(unsigned lanes, int condition);
+unsigned __ballot_sync(unsigned lanes, int condition);
+template <class T>
+T __shfl_sync(unsigned lanes, T value, int lane);
+template <class T>
+T __shfl_up_sync(unsigned lanes, T value, unsigned distance);
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int distance);
+
+template <class T>
+T __ldg(const T* address);
+template <class T>
+T atomicAdd(T* address, T value);
+unsigned long __cvta_generic_to_shared(const void* address);
+
+template <class T>
+T min(T a, T b);
+template <class T>
+T max(T a, T b);
+int __popc(unsigned bits);
+int __ffs(int bits);
+unsigned __umulhi(unsigned a, unsigned b);
+unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift);
+
+float __uint_as_float(unsigned bits);
+unsigned __float_as_uint(float value);
+float __double2float_rz(double value);
+float __expf(float x);
+float __logf(float x);
+float __log2f(float x);
+float __fdividef(float x, float y);
+double exp(double x);
+double log(double x);
+float expf(float x);
+float logf(float x);
+float tanhf(float x);
+float fabsf(float x);
+float fmaxf(float a, float b);
+float fminf(float a, float b);
+float fmaf(float a, float b, float c);
