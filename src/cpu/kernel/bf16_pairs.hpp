@@ -1,0 +1,39 @@
+#pragma once
+
+#include "cpu/kernel/bf16_dot.hpp"
+#include "cpu/kernel/rows.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+// A packing for WideLayout: a word holds two BF16 numbers that are neighbours along a product's
+// sum.
+struct Bf16Pairs {
+  using Scalar = float;
+  using Word = u32;
+  static constexpr int kPerWord = 2;
+
+  TILEWISE_INLINE static Vector<float> step(Vector<float> sum, Vector<u32> a, Vector<u32> b) {
+    return dot_bf16_pairs(sum, a, b);
+  }
+
+  static void read_keys(const RowList& rows, float* to, int stride) {
+    read_rows(rows, reinterpret_cast<u16*>(to), i64{stride} * kPerWord);
+  }
+
+  static const u32* as_words(const float* scalars) { return reinterpret_cast<const u32*>(scalars); }
+
+  // Packs lines 2i and 2i + 1 into line i. Q and V were BF16, so only weights are rounded; a NaN
+  // that this may lose among them has already reached the row's sum.
+  static void pack_lines(float* lines, int count, int size, int stride) {
+    for (int line = 0; line < count / 2; ++line) {
+      const u32* even = as_words(lines) + 2 * line * stride;
+      for (int at = 0; at < size; at += kLanes<u32>) {
+        const Vector<u32> low = load(even + at) + 0x8000;
+        const Vector<u32> high = load(even + stride + at) + 0x8000;
+        store(lines + line * stride + at, low >> 16 | (high & 0xffff0000));
+      }
+    }
+  }
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA

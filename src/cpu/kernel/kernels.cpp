@@ -1,0 +1,56 @@
+// This instruction set's entry points.
+#include "cpu/kernel/forward.hpp"
+#include "cpu/kernel/merge.hpp"
+#include "cpu/kernel/narrow.hpp"
+#include "cpu/kernel/wide.hpp"
+
+#ifdef TILEWISE_BF16_DOT
+#include "cpu/kernel/bf16_pairs.hpp"
+#endif
+
+namespace tilewise::cpu::TILEWISE_ISA {
+namespace {
+
+template <class Scalar>
+std::size_t scratch_bytes(const core::AttentionProblem& problem, const Tiling& tiling) {
+  Arena counter;
+  const Scratch<Scalar> scratch(problem, tiling, counter);
+  return counter.used();
+}
+
+template <class Scalar>
+void attend(const ForwardCall& call, const Block& block, void* memory) {
+  Arena arena(memory);
+  const Scratch<Scalar> scratch(call.problem, call.tiling, arena);
+  // Only a whole sequence goes narrow, so that block sizes do not decide how a row is summed.
+  if (call.tiling.narrow && block.first_row == 0 && block.rows <= NarrowLayout<Scalar>::kMaxRows) {
+    return BlockForward<NarrowLayout<Scalar>>(call, block, scratch).run();
+  }
+#ifdef TILEWISE_BF16_DOT
+  if constexpr (std::is_same_v<Scalar, float>) {
+    if (call.problem.q.type == core::Element::BFloat16) {
+      return BlockForward<WideLayout<Bf16Pairs>>(call, block, scratch).run();
+    }
+  }
+#endif
+  BlockForward<WideLayout<Unpacked<Scalar>>>(call, block, scratch).run();
+}
+
+template <class Scalar>
+void join_splits(const ForwardCall& call, const Block& block) {
+  const Variant<Scalar> variant(call.problem.features);
+  const Results<Scalar> results(call, block, variant);
+  for (int row = 0; row < block.rows; ++row) {
+    results.join_splits(place_of(call.problem, block, row));
+  }
+}
+
+template <class Scalar>
+constexpr Kernels kKernels{kPanelRows<Scalar>, scratch_bytes<Scalar>, Results<Scalar>::record_bytes,
+                           attend<Scalar>,     join_splits<Scalar>,   merge<Scalar>};
+
+}  // namespace
+
+extern constinit const KernelTable kTable{kKernels<float>, kKernels<double>};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA

@@ -1,0 +1,119 @@
+#pragma once
+
+#include "cpu/kernel/rows.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+template <class Scalar>
+struct Format;
+
+// kSeries holds the coefficients of (2^f - 1) / f for |f| <= 1/2. Under kLeastExponent, e^x counts
+// as 0: far too small to matter beside a row's greatest weight of 1, yet large enough that products
+// with V are not subnormal, which would slow a processor a hundredfold.
+template <>
+struct Format<float> {
+  using Bits = u32;
+  static constexpr int kFractionBits = 23;
+  static constexpr int kExponentBias = 127;
+  static constexpr float kLeastExponent = -72;
+  // A minimax fit, within 1.1e-8.
+  static constexpr float kSeries[] = {0.693147182F,   0.240226492F,   0.0555035733F,
+                                      0.00961823761F, 0.00133907353F, 0.000154035122F};
+};
+
+template <>
+struct Format<double> {
+  using Bits = u64;
+  static constexpr int kFractionBits = 52;
+  static constexpr int kExponentBias = 1023;
+  static constexpr double kLeastExponent = -670;
+  // Taylor's: ln(2)^n / n!.
+  static constexpr double kSeries[] = {
+      0.6931471805599453,    0.24022650695910072,   0.05550410866482158,    0.009618129107628477,
+      0.0013333558146428443, 0.0001540353039338161, 1.5252733804059841e-05, 1.321548679014431e-06,
+      1.01780860092397e-07,  7.054911620801123e-09, 4.4455382718708116e-10, 2.5678435993488206e-11};
+};
+
+// The arithmetic that the hooks of core/variant.hpp are written against.
+template <class ScalarType>
+struct Math {
+  using Scalar = ScalarType;
+  using Real = Vector<Scalar>;
+
+  static constexpr Scalar kInfinity = __builtin_inff();
+
+  static Scalar exp(Scalar x) {
+    if (x == 0) {  // as for every row without splits or a sink
+      return 1;
+    }
+    if constexpr (std::is_same_v<Scalar, float>) {
+      return __builtin_expf(x);
+    } else {
+      return __builtin_exp(x);
+    }
+  }
+
+  static Scalar log(Scalar x) {
+    if constexpr (std::is_same_v<Scalar, float>) {
+      return __builtin_logf(x);
+    } else {
+      return __builtin_log(x);
+    }
+  }
+
+  static Scalar load(const core::Strided& tensor, i64 index) {
+    return read_element<Scalar>(tensor, index);
+  }
+
+  // A NaN in `b` is passed over.
+  TILEWISE_INLINE static Real max(Real a, Real b) { return b > a ? b : a; }
+
+  TILEWISE_INLINE static Real abs(Real x) { return bit_cast<Real>(bit_cast<Bits>(x) & ~kSign); }
+
+  // For x <= 0, -inf and NaN.
+  TILEWISE_INLINE static Real exp(Real x) {
+    const Split split = split_exp(x);
+    const Real value = split.power * (split.fraction * split.series + 1);
+    return x < Format<Scalar>::kLeastExponent ? Real{} : value;
+  }
+
+  // By way of e^y - 1, which keeps the relative error small near zero, where a soft cap mostly is.
+  TILEWISE_INLINE static Real tanh(Real x) {
+    const Real exponent = max(abs(x) * -2, splat(Format<Scalar>::kLeastExponent));
+    const Split split = split_exp(exponent);
+    const Real less_one = split.power * (split.fraction * split.series) + (split.power - 1);
+    const Real size = abs(less_one / (less_one + 2));
+    return bit_cast<Real>(bit_cast<Bits>(size) | (bit_cast<Bits>(x) & kSign));
+  }
+
+ private:
+  using Bits = Vector<typename Format<Scalar>::Bits>;
+  static constexpr auto kSign = typename Format<Scalar>::Bits{1} << (8 * sizeof(Scalar) - 1);
+
+  // e^x = power * (1 + fraction * series)
+  struct Split {
+    Real power;
+    Real fraction;
+    Real series;
+  };
+
+  TILEWISE_INLINE static Split split_exp(Real x) {
+    using F = Format<Scalar>;
+    constexpr auto kLog2E = static_cast<Scalar>(1.4426950408889634);
+    // Adding this rounds to an integer, and leaves that as a biased exponent in the lowest bits.
+    constexpr auto kRounder =
+        static_cast<Scalar>((3LL << (F::kFractionBits - 1)) + F::kExponentBias);
+    constexpr int kTerms = sizeof(F::kSeries) / sizeof(Scalar);
+
+    const Real rounded = x * kLog2E + kRounder;
+    const Real fraction = x * kLog2E - (rounded - kRounder);
+    Real series = splat(F::kSeries[kTerms - 1]);
+    TILEWISE_UNROLL
+    for (int term = kTerms - 2; term >= 0; --term) {
+      series = series * fraction + F::kSeries[term];
+    }
+    return {bit_cast<Real>(bit_cast<Bits>(rounded) << F::kFractionBits), fraction, series};
+  }
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA

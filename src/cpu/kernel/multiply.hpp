@@ -1,0 +1,72 @@
+// The micro-kernel behind every matrix product.
+#pragma once
+
+#include "cpu/kernel/vector.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+// Strides count words.
+template <class Word>
+struct Operands {
+  const Word* a;  // read a word at a time, and broadcast
+  i64 a_row_stride;
+  i64 a_step;
+  const Word* b;  // read a vector at a time
+  i64 b_step;
+  int steps;
+};
+
+template <class ScalarType>
+struct MultiplyAdd {
+  using Scalar = ScalarType;
+  using Word = ScalarType;
+
+  TILEWISE_INLINE static Vector<Scalar> step(Vector<Scalar> sum, Vector<Word> a, Vector<Word> b) {
+    return a * b + sum;
+  }
+};
+
+// Sums a[row][step] * b[step][vector] over the steps, in Rows x Vectors registers, and hands each
+// sum to finish(row, vector, sum).
+template <class Arithmetic, int Rows, int Vectors, class Finish>
+TILEWISE_INLINE void multiply(const Operands<typename Arithmetic::Word>& operands,
+                              const Finish& finish) {
+  using Word = typename Arithmetic::Word;
+  Vector<typename Arithmetic::Scalar> sums[Rows][Vectors];
+  TILEWISE_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    TILEWISE_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      sums[row][vector] = splat(typename Arithmetic::Scalar{});
+    }
+  }
+  const Word* a = operands.a;
+  const Word* b = operands.b;
+  int steps = operands.steps;
+  do {
+    Vector<Word> line[Vectors];
+    TILEWISE_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      line[vector] = load(b + vector * kLanes<Word>);
+    }
+    TILEWISE_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Vector<Word> factor = splat(load_as<Word>(a + row * operands.a_row_stride));
+      TILEWISE_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        sums[row][vector] = Arithmetic::step(sums[row][vector], factor, line[vector]);
+      }
+    }
+    a += operands.a_step;
+    b += operands.b_step;
+  } while (--steps > 0);
+  TILEWISE_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    TILEWISE_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      finish(row, vector, sums[row][vector]);
+    }
+  }
+}
+
+}  // namespace tilewise::cpu::TILEWISE_ISA

@@ -1,0 +1,116 @@
+// From unnormalised rows to the caller's output and LSE.
+#pragma once
+
+#include "cpu/kernel/variant.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+// A weighted sum of padded rows.
+template <class Scalar>
+class RowSum {
+ public:
+  explicit RowSum(int columns) : columns_(columns) {}
+
+  void add(const Scalar* row, Scalar weight) {
+    const int columns = padded(columns_);
+    const bool first = empty_;
+    for (int at = 0; at < columns; at += kLanes<Scalar>) {
+      store(sum_ + at, load(row + at) * weight + (first ? Vector<Scalar>{} : load(sum_ + at)));
+    }
+    empty_ = false;
+  }
+
+  void write(const core::Strided& tensor, i64 index) {
+    if (empty_) {
+      fill_zero(sum_, padded(columns_));
+    }
+    write_row(sum_, columns_, tensor, index);
+  }
+
+ private:
+  alignas(kCacheLine) Scalar sum_[core::kMaxHeadDim];
+  int columns_;
+  bool empty_ = true;
+};
+
+// One row's result over some keys, before division by the sum.
+template <class Scalar>
+struct PartialRow {
+  Statistics<Scalar> statistics;
+  const Scalar* output;
+};
+
+template <class Scalar>
+class Results {
+ public:
+  Results(const ForwardCall& call, const Block& block, const Variant<Scalar>& variant)
+      : call_(call),
+        block_(block),
+        variant_(variant),
+        q_start_(call.problem.batch.sequence(block.sequence).q_start) {}
+
+  // A split's record holds the padded output, then the maximum and the sum.
+  static std::size_t record_bytes(const core::AttentionProblem& problem) {
+    return (padded(problem.value_dim) + 2) * sizeof(Scalar);
+  }
+
+  void submit(RowPlace place, const PartialRow<Scalar>& row) const {
+    if (call_.tiling.splits == 1) {
+      finish(place, 1, [&](int /*split*/) { return row; });
+      return;
+    }
+    const int columns = padded(call_.problem.value_dim);
+    Scalar* to = record(place, block_.split);
+    __builtin_memcpy(to, row.output, columns * sizeof(Scalar));
+    to[columns] = row.statistics.max;
+    to[columns + 1] = row.statistics.sum;
+  }
+
+  // Once all splits have submitted the row.
+  void join_splits(RowPlace place) const {
+    const int columns = padded(call_.problem.value_dim);
+    finish(place, call_.tiling.splits, [&](int split) {
+      const Scalar* from = record(place, split);
+      return PartialRow<Scalar>{{from[columns], from[columns + 1]}, from};
+    });
+  }
+
+ private:
+  [[nodiscard]] Scalar* record(RowPlace place, int split) const {
+    const core::AttentionProblem& problem = call_.problem;
+    const i64 first =
+        problem.batch.packed() ? q_start_ : i64{block_.sequence} * problem.batch.q_rows;
+    const i64 row = (first + place.query) * problem.heads + place.head;
+    return static_cast<Scalar*>(call_.partials) +
+           (row * call_.tiling.splits + split) * (record_bytes(problem) / sizeof(Scalar));
+  }
+
+  template <class PartAt>
+  void finish(RowPlace place, int parts, const PartAt& part_at) const {
+    const core::AttentionProblem& problem = call_.problem;
+    Statistics<Scalar> total = part_at(0).statistics;
+    for (int index = 1; index < parts; ++index) {
+      total.add(part_at(index).statistics);
+    }
+    variant_.add_extra_logits(block_.sequence, place.head, total);
+
+    RowSum<Scalar> output(problem.value_dim);
+    for (int index = 0; index < parts; ++index) {
+      if (const PartialRow<Scalar> part = part_at(index); part.statistics.sum != 0) {
+        output.add(part.output, total.weight(part.statistics.max));
+      }
+    }
+    const int row = q_start_ + place.query;
+    output.write(problem.out, problem.out.index(block_.sequence, place.head, row));
+    if (problem.lse.data != nullptr) {
+      write_element(total.lse(), problem.lse, problem.lse.index(block_.sequence, place.head, row));
+    }
+  }
+
+  const ForwardCall& call_;
+  const Block& block_;
+  const Variant<Scalar>& variant_;
+  int q_start_;
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA

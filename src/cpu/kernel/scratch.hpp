@@ -1,0 +1,66 @@
+#pragma once
+
+#include "cpu/kernel/key_tile.hpp"
+#include "cpu/kernel/variant.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+// Deals out consecutive pieces of a buffer. Without one, it only counts.
+class Arena {
+ public:
+  explicit Arena(void* buffer = nullptr) : buffer_(static_cast<std::byte*>(buffer)) {}
+
+  template <class T>
+  T* take(int count) {
+    void* piece = buffer_ == nullptr ? nullptr : buffer_ + used_;
+    used_ += round_up<std::size_t>(count * sizeof(T), kCacheLine);
+    return static_cast<T*>(piece);
+  }
+
+  [[nodiscard]] std::size_t used() const { return used_; }
+
+ private:
+  std::byte* buffer_;
+  std::size_t used_ = 0;
+};
+
+// What a panel carries from tile to tile.
+template <class Scalar>
+struct PanelState {
+  Panel<Scalar> panel;
+  OnlineSoftmax<Scalar> softmax;
+  RowTerms<Scalar> row_terms;
+  Scalar* queries;
+  Scalar* outputs;
+};
+
+// One worker's memory for the forward pass. Its size does not depend on sequence lengths.
+template <class Scalar>
+struct Scratch {
+  Scratch(const core::AttentionProblem& problem, const Tiling& tiling, Arena& arena)
+      : key_stride(scratch_stride<Scalar>(problem.head_dim)),
+        value_stride(scratch_stride<Scalar>(problem.value_dim)),
+        panels(arena.take<PanelState<Scalar>>(tiling.block_rows / kPanelRows<Scalar>)),
+        tiles(arena.take<KeyTile>(2)),
+        queries(arena.take<Scalar>(tiling.block_rows * padded(problem.head_dim))),
+        outputs(arena.take<Scalar>(tiling.block_rows * padded(problem.value_dim))),
+        keys(arena.take<Scalar>(tiling.tile_keys * key_stride)),
+        values(arena.take<Scalar>(tiling.tile_keys * value_stride)),
+        scores(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),
+        operand(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),
+        staging(arena.take<Scalar>(kLanes<Scalar> * greater(kMaxTileKeys, core::kMaxHeadDim))) {}
+
+  int key_stride;
+  int value_stride;
+  PanelState<Scalar>* panels;
+  KeyTile* tiles;  // the current one and the next
+  Scalar* queries;
+  Scalar* outputs;
+  Scalar* keys;
+  Scalar* values;
+  Scalar* scores;
+  Scalar* operand;
+  Scalar* staging;  // a vector's worth of rows, on their way to or from a transposition
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA

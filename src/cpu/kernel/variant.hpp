@@ -1,0 +1,154 @@
+// Turns the parts of core::Features into function pointers, so that no main loop names one.
+#pragma once
+
+#include "cpu/kernel/softmax.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+template <class List>
+inline constexpr int kPartCount = 0;
+
+template <class... Parts>
+inline constexpr int kPartCount<core::PartList<Parts...>> = sizeof...(Parts);
+
+inline constexpr int kMaxParts = kPartCount<core::Features>;
+
+// By part, and by lane of a panel's line.
+template <class Scalar>
+struct alignas(kCacheLine) RowTerms {
+  Scalar of_part[kMaxParts][kPanelRows<Scalar>];
+};
+
+// What hooks need besides the scores.
+template <class Scalar>
+struct HookContext {
+  int batch;
+  core::Sequence sequence;
+  Scalar* operand;  // scratch, as large as a score tile
+  Scalar* staging;
+};
+
+template <class Scalar>
+void read_operand(const core::Strided& operand, const HookContext<Scalar>& context,
+                  const ScoreTile<Scalar>& tile) {
+  const Panel<Scalar>& panel = tile.panel;
+  Address addresses[kPanelRows<Scalar>];
+  for (int row = 0; row < panel.width; ++row) {
+    const RowPlace place = panel.places[row];
+    addresses[row] = address_of(
+        operand, operand.index(context.batch, place.head, context.sequence.q_start + place.query,
+                               context.sequence.k_start + tile.first_key));
+  }
+  // Past the sequence's end the operand keeps stale values; the band hides those scores.
+  const int columns = lesser(tile.keys, context.sequence.keys - tile.first_key);
+  read_transposed({operand, addresses, panel.width, columns}, panel.width, context.staging,
+                  context.operand);
+}
+
+template <class Scalar, class Part>
+struct PartHooks {
+  using M = Math<Scalar>;
+
+  static Scalar row_term(const void* part, int batch, int head) {
+    return static_cast<const Part*>(part)->template row_term<M>(batch, head);
+  }
+
+  static Scalar extra_logit(const void* part, int batch, int head) {
+    return static_cast<const Part*>(part)->template extra_logit<M>(batch, head);
+  }
+
+  static void transform(const void* erased, const HookContext<Scalar>& context,
+                        const ScoreTile<Scalar>& tile, const Scalar* row_terms) {
+    const Part part = *static_cast<const Part*>(erased);
+    if constexpr (core::HasOperand<Part>) {
+      read_operand(part.operand, context, tile);
+    }
+    Scalar* const scores = tile.scores;
+    const Scalar* const operand = context.operand;
+    const int stride = tile.panel.line_size;
+    const int size = tile.keys * tile.panel.width;
+    const auto step = static_cast<Scalar>(tile.panel.keys_per_line);
+    for (int lane = 0; lane < stride; lane += kLanes<Scalar>) {
+      core::Cell<M> cell{-tile.relative(tile.panel.diagonal + lane), {}, {}};
+      if constexpr (core::HasRowTerm<Part, M>) {
+        cell.row_term = load(row_terms + lane);
+      }
+      for (int at = lane; at < size; at += stride, cell.distance += step) {
+        if constexpr (core::HasOperand<Part>) {
+          cell.operand = load(operand + at);
+        }
+        Vector<Scalar> score = load(scores + at);
+        if constexpr (core::TransformsScores<Part, M>) {
+          score = part.score(score, cell);
+        }
+        if constexpr (core::HidesKeys<Part, M>) {
+          score = part.visible(cell) ? score : splat(-M::kInfinity);
+        }
+        store(scores + at, score);
+      }
+    }
+  }
+};
+
+template <class Scalar>
+class Variant {
+ public:
+  explicit Variant(const core::Features& features) {
+    features.for_each_enabled([this]<class Part>(const Part& part) {
+      using M = Math<Scalar>;
+      Hooks& hooks = parts_[count_++];
+      hooks.part = &part;
+      if constexpr (core::TransformsScores<Part, M> || core::HidesKeys<Part, M>) {
+        hooks.transform = &PartHooks<Scalar, Part>::transform;
+      }
+      if constexpr (core::HasRowTerm<Part, M>) {
+        hooks.row_term = &PartHooks<Scalar, Part>::row_term;
+      }
+      if constexpr (core::HasExtraLogit<Part, M>) {
+        hooks.extra_logit = &PartHooks<Scalar, Part>::extra_logit;
+      }
+    });
+  }
+
+  void find_row_terms(int batch, const Panel<Scalar>& panel, RowTerms<Scalar>& terms) const {
+    for (int index = 0; index < count_; ++index) {
+      const Hooks& hooks = parts_[index];
+      for (int lane = 0; hooks.row_term != nullptr && lane < panel.line_size; ++lane) {
+        terms.of_part[index][lane] = hooks.row_term(hooks.part, batch, panel.places[lane].head);
+      }
+    }
+  }
+
+  void transform(const HookContext<Scalar>& context, const ScoreTile<Scalar>& tile,
+                 const RowTerms<Scalar>& terms) const {
+    for (int index = 0; index < count_; ++index) {
+      if (const Hooks& hooks = parts_[index]; hooks.transform != nullptr) {
+        hooks.transform(hooks.part, context, tile, terms.of_part[index]);
+      }
+    }
+  }
+
+  void add_extra_logits(int batch, int head, Statistics<Scalar>& statistics) const {
+    for (int index = 0; index < count_; ++index) {
+      if (const Hooks& hooks = parts_[index]; hooks.extra_logit != nullptr) {
+        statistics.add({hooks.extra_logit(hooks.part, batch, head), 1});
+      }
+    }
+  }
+
+ private:
+  using RowHook = Scalar (*)(const void* part, int batch, int head);
+
+  struct Hooks {
+    const void* part = nullptr;
+    void (*transform)(const void* part, const HookContext<Scalar>&, const ScoreTile<Scalar>&,
+                      const Scalar* row_terms) = nullptr;
+    RowHook row_term = nullptr;
+    RowHook extra_logit = nullptr;
+  };
+
+  Hooks parts_[kMaxParts];
+  int count_ = 0;
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA

@@ -1,0 +1,136 @@
+// The layout for many rows. Both products are computed transposed, with rows along the lanes:
+// Sᵀ = K Qᵀ and Oᵀ += Vᵀ Pᵀ. K and V are only ever broadcast, so they need no transposition.
+#pragma once
+
+#include "cpu/kernel/multiply.hpp"
+#include "cpu/kernel/scale.hpp"
+#include "cpu/kernel/scratch.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+// Operands are held as the scalars that are computed with.
+template <class Scalar>
+struct Unpacked : MultiplyAdd<Scalar> {
+  static constexpr int kPerWord = 1;
+
+  static void read_keys(const RowList& rows, Scalar* to, int stride) {
+    read_rows(rows, to, stride);
+  }
+
+  static const Scalar* as_words(const Scalar* scalars) { return scalars; }
+
+  static void pack_lines(Scalar* /*lines*/, int /*count*/, int /*size*/, int /*stride*/) {}
+};
+
+template <class Packing>
+class WideLayout {
+ public:
+  using Scalar = typename Packing::Scalar;
+
+  WideLayout(const core::AttentionProblem& problem, const Scratch<Scalar>& scratch)
+      : problem_(problem), scratch_(scratch), scale_(problem.scale) {}
+
+  static int width_for(int rows) { return round_up(rows, kLanes<Scalar>); }
+
+  static int key_step(const Panel<Scalar>& /*panel*/) { return kMicroRows; }
+
+  // How often score() and accumulate() together step the prefetcher for a whole tile.
+  [[nodiscard]] int prefetch_steps(const Panel<Scalar>& /*panel*/, int keys) const {
+    return (keys + problem_.value_dim) / kMicroRows;
+  }
+
+  void load_queries(const RowList& rows, const PanelState<Scalar>& state) const {
+    const int width = state.panel.width;
+    read_transposed(rows, width, scratch_.staging, state.queries);
+    scale_.apply_to_queries(state.queries, padded(rows.columns) * width);
+    Packing::pack_lines(state.queries, padded(rows.columns), width, width);
+  }
+
+  void load_tile(const KeyTile& tile) {
+    first_key_ = tile.keys.begin;
+    Packing::read_keys(tile.key_rows(problem_), scratch_.keys, scratch_.key_stride);
+    read_rows(tile.value_rows(problem_), scratch_.values, scratch_.value_stride);
+    Packing::pack_lines(scratch_.values, tile.keys.size(), padded(problem_.value_dim),
+                        scratch_.value_stride);
+  }
+
+  void score(const PanelState<Scalar>& state, const ScoreTile<Scalar>& tile,
+             Prefetcher& prefetcher) const {
+    with_vectors(tile.panel, [&](auto vectors) { score<vectors()>(state, tile, prefetcher); });
+  }
+
+  // outputs = outputs * rescale + weights x values
+  void accumulate(const PanelState<Scalar>& state, const ScoreTile<Scalar>& weights,
+                  const Scalar* rescale, Prefetcher& prefetcher) const {
+    Packing::pack_lines(weights.scores, weights.keys, weights.panel.width, weights.panel.width);
+    with_vectors(weights.panel,
+                 [&](auto vectors) { accumulate<vectors()>(state, weights, rescale, prefetcher); });
+  }
+
+  // A vector's worth of output rows from `first_row` on, each padded.
+  [[nodiscard]] const Scalar* output_rows(const PanelState<Scalar>& state, int first_row) const {
+    const int columns = padded(problem_.value_dim);
+    transpose(state.outputs + first_row, state.panel.width, columns, kLanes<Scalar>,
+              scratch_.staging, columns);
+    return scratch_.staging;
+  }
+
+ private:
+  static constexpr int kPerWord = Packing::kPerWord;
+
+  template <int Vectors = kPanelVectors, class Function>
+  TILEWISE_INLINE static void with_vectors(const Panel<Scalar>& panel, const Function& function) {
+    if (panel.width == Vectors * kLanes<Scalar>) {
+      function(std::integral_constant<int, Vectors>{});
+    } else if constexpr (Vectors > 1) {
+      with_vectors<Vectors - 1>(panel, function);
+    }
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void score(const PanelState<Scalar>& state, const ScoreTile<Scalar>& tile,
+                               Prefetcher& prefetcher) const {
+    constexpr int kWidth = Vectors * kLanes<Scalar>;
+    const i64 stride = scratch_.key_stride;
+    const auto* keys = Packing::as_words(scratch_.keys) + (tile.first_key - first_key_) * stride;
+    const int steps = ceil_div(problem_.head_dim, kPerWord);
+    for (int key = 0; key < tile.keys; key += kMicroRows) {
+      prefetcher.step();
+      Scalar* const scores = tile.scores + key * kWidth;
+      const Scalar factor = scale_.after_product;
+      multiply<Packing, kMicroRows, Vectors>(
+          {keys + key * stride, stride, 1, Packing::as_words(state.queries), kWidth, steps},
+          [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
+            store(scores + row * kWidth + vector * kLanes<Scalar>, sum * factor);
+          });
+    }
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void accumulate(const PanelState<Scalar>& state,
+                                    const ScoreTile<Scalar>& weights, const Scalar* rescale,
+                                    Prefetcher& prefetcher) const {
+    constexpr int kWidth = Vectors * kLanes<Scalar>;
+    const i64 stride = scratch_.value_stride;
+    const auto* values =
+        Packing::as_words(scratch_.values) + (weights.first_key - first_key_) / kPerWord * stride;
+    for (int column = 0; column < problem_.value_dim; column += kMicroRows) {
+      prefetcher.step();
+      Scalar* const outputs = state.outputs + column * kWidth;
+      multiply<Packing, kMicroRows, Vectors>(
+          {values + column, 1, stride, Packing::as_words(weights.scores), kWidth,
+           weights.keys / kPerWord},
+          [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
+            Scalar* const output = outputs + row * kWidth + vector * kLanes<Scalar>;
+            store(output, load(output) * load(rescale + vector * kLanes<Scalar>) + sum);
+          });
+    }
+  }
+
+  const core::AttentionProblem& problem_;
+  const Scratch<Scalar>& scratch_;
+  SplitScale<Scalar> scale_;
+  int first_key_ = 0;
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA
