@@ -1,1 +1,10 @@
-target_sources(tilewise PRIVATE backend.cpp)
+add_subdirectory(driver)
+target_sources(tilewise PRIVATE
+  launch/devices.cpp
+  launch/forward.cpp
+  launch/forward_choice.cpp
+  launch/loaded_kernels.cpp
+  launch/merge.cpp
+  launch/precompile.cpp
+  launch/programs.cpp
+  launch/row_map.cpp)

@@ -7,7 +7,7 @@
 
 namespace tilewise::cuda {
 
-// src/core/*.hpp, src/cuda/**/*.cuh and src/cuda/kernels/**/*.hpp, named by their path under src/.
+// Everything that device code includes, named by its path under src/.
 std::span<const jit::Header> device_headers();
 
 }  // namespace tilewise::cuda

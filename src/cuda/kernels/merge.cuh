@@ -1,0 +1,128 @@
+// Joins partial results, one warp a row: the splits of one call, or the parts a user gives.
+#pragma once
+
+#include "cuda/kernels/parameters.hpp"
+#include "cuda/tile/variant.cuh"
+
+namespace tilewise::kernels {
+
+using core::Element;
+using core::i64;
+
+struct DoubleMath {
+  using Scalar = double;
+  TILEWISE_INLINE static double exp(double x) { return ::exp(x); }
+  TILEWISE_INLINE static double log(double x) { return ::log(x); }
+};
+
+struct FloatMath {
+  using Scalar = float;
+  TILEWISE_INLINE static float exp(float x) { return expf(x); }
+  TILEWISE_INLINE static float log(float x) { return logf(x); }
+};
+
+struct RowPlace {
+  int batch, head, row;
+};
+
+// Calls visit(index, place) for this warp's share of the rows, in the order (batch, head, row).
+template <class Visitor>
+TILEWISE_INLINE void for_each_row(int batches, int heads, int rows, const Visitor& visit) {
+  constexpr int kWarps = kMergeThreads / ptx::kWarpThreads;
+  const i64 count = i64{batches} * heads * rows;
+  for (i64 index = i64{blockIdx.x} * kWarps + ptx::warp(); index < count;
+       index += i64{gridDim.x} * kWarps) {
+    const i64 column = index / rows;
+    visit(index, RowPlace{static_cast<int>(column / heads), static_cast<int>(column % heads),
+                          static_cast<int>(index - column * rows)});
+  }
+}
+
+template <class Math, class StatisticsOf>
+TILEWISE_INLINE core::RowStatistics<Math> join_statistics(int parts,
+                                                          const StatisticsOf& statistics_of) {
+  core::RowStatistics<Math> joint;
+  for (int part = ptx::lane(); part < parts; part += ptx::kWarpThreads) {
+    joint.add(statistics_of(part));
+  }
+#pragma unroll
+  for (int distance = 16; distance > 0; distance /= 2) {
+    joint.add({ptx::from_lane_xor(joint.max, distance), ptx::from_lane_xor(joint.sum, distance)});
+  }
+  return joint;
+}
+
+template <Element kType, class Math, class StatisticsOf, class ValueOf>
+TILEWISE_INLINE void write_joined(const core::RowStatistics<Math>& joint, int parts, int columns,
+                                  const StatisticsOf& statistics_of, const ValueOf& value_of,
+                                  const core::Partial& result, const RowPlace& place) {
+  using Scalar = typename Math::Scalar;
+  constexpr int kPerLane = core::kMaxHeadDim / ptx::kWarpThreads;
+  Scalar sums[kPerLane] = {};
+#pragma unroll 4
+  for (int part = 0; part < parts; ++part) {
+    const core::RowStatistics<Math> statistics = statistics_of(part);
+    const Scalar weight = joint.weight(statistics.max);
+#pragma unroll
+    for (int slot = 0; slot < kPerLane; ++slot) {
+      const int column = slot * ptx::kWarpThreads + ptx::lane();
+      const Scalar value = column < columns ? value_of(part, column) : 0;
+      sums[slot] += statistics.sum == 0 ? 0 : weight * value;
+    }
+  }
+#pragma unroll
+  for (int slot = 0; slot < kPerLane; ++slot) {
+    const int column = slot * ptx::kWarpThreads + ptx::lane();
+    if (column < columns) {
+      *result.out.at<tile::Stored<kType>>(place.batch, place.head, place.row, column) =
+          tile::narrow<kType>(sums[slot]);
+    }
+  }
+  if (result.lse.data != nullptr && ptx::lane() == 0) {
+    *result.lse.at<Scalar>(place.batch, place.head, place.row) = joint.lse();
+  }
+}
+
+template <Element kType, class Variant>
+TILEWISE_INLINE void combine_splits(const CombineParameters& parameters) {
+  const core::AttentionProblem& problem = parameters.problem;
+  const int batches = problem.batch.packed() ? 1 : problem.batch.sequences;
+  ptx::wait_for_previous_kernel();
+  for_each_row(batches, problem.heads, problem.batch.q_rows, [&](i64 index, const RowPlace& place) {
+    const i64 first = index * parameters.splits;
+    const auto statistics_of = [&](int split) {
+      const float2 pair = reinterpret_cast<const float2*>(parameters.results.statistics)[first + split];
+      return tile::RowStatistics{pair.x, pair.y};
+    };
+    const auto value_of = [&](int split, int column) {
+      return parameters.results.outputs[(first + split) * problem.value_dim + column];
+    };
+    tile::RowStatistics joint = join_statistics<tile::Math>(parameters.splits, statistics_of);
+    Variant::complete(problem.features, place.batch, place.head, joint);
+    write_joined<kType>(joint, parameters.splits, problem.value_dim, statistics_of, value_of,
+                        {problem.out, problem.lse}, place);
+  });
+}
+
+template <Element kType, class Math, int kCapacity>
+TILEWISE_INLINE void merge_parts(const MergeParameters<kCapacity>& parameters) {
+  using Scalar = typename Math::Scalar;
+  using Statistics = core::RowStatistics<Math>;
+  const core::MergeProblem& problem = parameters.problem;
+  for_each_row(problem.batches, problem.heads, problem.rows, [&](i64, const RowPlace& place) {
+    const auto statistics_of = [&](int part) {
+      const core::Strided& lses = parameters.parts[part].lse;
+      const Scalar lse = *lses.at<const Scalar>(place.batch, place.head, place.row);
+      return lse < Statistics::kLowest ? Statistics{} : Statistics{lse, 1};
+    };
+    const auto value_of = [&](int part, int column) {
+      const core::Strided& out = parameters.parts[part].out;
+      return tile::widen<kType>(
+          *out.at<const tile::Stored<kType>>(place.batch, place.head, place.row, column));
+    };
+    write_joined<kType>(join_statistics<Math>(parameters.count, statistics_of), parameters.count,
+                        problem.value_dim, statistics_of, value_of, problem.result, place);
+  });
+}
+
+}  // namespace tilewise::kernels

@@ -1,0 +1,47 @@
+// What the host passes to each kernel.
+#pragma once
+
+#include "cuda/kernels/schedule.hpp"
+
+namespace tilewise::kernels {
+
+struct alignas(64) TensorMap {
+  core::u8 opaque[128];
+};
+
+// What each split of the keys leaves in the workspace, for rows in the order (batch, head, row).
+struct SplitResults {
+  float* outputs = nullptr;     // (rows, splits, value_dim), not normalised
+  float* statistics = nullptr;  // (rows, splits, 2): the maximum and the sum
+
+  TILEWISE_INLINE static core::i64 row_index(const core::AttentionProblem& problem, int batch,
+                                             int head, int row) {
+    const core::i64 slab = problem.batch.packed() ? 0 : batch;
+    return (slab * problem.heads + head) * problem.batch.q_rows + row;
+  }
+};
+
+struct ForwardParameters {
+  TensorMap q_map, k_map, v_map;
+  core::AttentionProblem problem;
+  Schedule schedule;
+  core::u32* claimed_items = nullptr;  // starts at 0; null deals the items out in a fixed order
+  SplitResults splits;
+};
+
+struct CombineParameters {
+  core::AttentionProblem problem;
+  SplitResults results;
+  int splits = 0;
+};
+
+template <int kCapacity>
+struct MergeParameters {
+  core::MergeProblem problem;
+  int count = 0;
+  core::Partial parts[kCapacity];
+};
+
+inline constexpr int kMergeThreads = 128;  // one warp a row
+
+}  // namespace tilewise::kernels

@@ -1,0 +1,213 @@
+// A consumer warpgroup: 64 query rows against one key tile after another.
+//
+// Each step starts Q K^T for one tile and P V for the tile before, and takes the softmax of the
+// first while the second runs. The steps do not pause between work items: the last P V of one item
+// runs beside the first Q K^T of the next.
+#pragma once
+
+#include "cuda/kernels/sm90/forward_epilogue.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace tilewise::kernels::sm90 {
+
+template <ForwardConfig C, class Variant, class Shared>
+class ForwardConsumer {
+ public:
+  TILEWISE_INLINE ForwardConsumer(const ForwardParameters& parameters, Shared& shared, int warp)
+      : parameters_(parameters),
+        problem_(parameters.problem),
+        shared_(shared),
+        warp_(warp),
+        group_(warp / 4),
+        slots_(shared.work_barriers),
+        queries_(shared.q_barriers[warp / 4]),
+        keys_(shared.k_barriers),
+        values_(shared.v_barriers) {}
+
+  TILEWISE_INLINE void run() {
+    if (!begin_work(slots_)) {
+      return;
+    }
+    if (group_ == C.warpgroups - 1) {
+      pass_turn();
+    }
+    Scores scores;
+    float shrink[2];
+    keys_.wait_until_filled();
+    start_scores(scores);
+    tile::await<0>(scores);
+    weigh(scores, shrink);
+    weights_.round_from(scores);
+    output_.clear();
+
+    while (true) {
+      while (tile_ < walk_.tiles.end) {
+        step(scores, shrink);
+        if (!C.skips_rescale || ptx::any_lane(shrink[0] != 1 || shrink[1] != 1)) {
+          output_.scale_rows(shrink);
+        }
+      }
+      const tile::OnlineSoftmax finished = softmax_;
+      auto next_slot = slots_;
+      next_slot.advance();
+      if (!begin_work(next_slot)) {
+        start_output();
+        tile::await<0>(output_);
+        end_work(finished);
+        return;
+      }
+      step(scores, shrink);
+      end_work(finished);
+      output_.clear();
+    }
+  }
+
+ private:
+  using Scores = tile::Accumulator<C.tile_keys>;
+  static constexpr bool kScalesFirst = C.scales_first || Variant::kTransformsScores;
+
+  TILEWISE_INLINE void step(Scores& scores, float (&shrink)[2]) {
+    output_.pin();
+    weights_.pin();
+    keys_.wait_until_filled();
+    await_turn();
+    start_scores(scores);
+    start_output();
+    pass_turn();
+    tile::await<1>(scores);
+    weigh(scores, shrink);
+    scores.pin();
+    // Returns at once. Its branch stops ptxas from hoisting the wait below above the softmax.
+    values_.wait_until_filled();
+    tile::await<0>(output_);
+    values_.release();
+    weights_.round_from(scores);
+  }
+
+  TILEWISE_INLINE void start_scores(Scores& scores) {
+    if constexpr (C.q_in_registers) {
+      tile::start_product_transposed(scores, q_registers_, shared_.k[keys_.stage()]);
+    } else {
+      tile::start_product_transposed(scores, shared_.q[group_], shared_.k[keys_.stage()]);
+    }
+  }
+
+  TILEWISE_INLINE void start_output() {
+    values_.wait_until_filled();
+    tile::start_adding_product(output_, weights_, shared_.v[values_.stage()]);
+  }
+
+  // Turns the current tile's products into softmax weights, and moves on to the next tile.
+  TILEWISE_INLINE void weigh(Scores& scores, float (&shrink)[2]) {
+    const int tile = tile_++;
+    const bool is_last = tile_ == walk_.tiles.end;
+    keys_.release();
+    if constexpr (!C.q_in_registers) {
+      queries_.release_if(is_last);
+    }
+    if constexpr (kScalesFirst) {
+      scores.scale_rows({problem_.scale.narrow, problem_.scale.narrow});
+    }
+    variant_.apply(problem_.features, operand_buffer(), scores, tile * C.tile_keys);
+    if (!is_last) {
+      variant_.fetch(operand_buffer(), tile_ * C.tile_keys);
+    }
+    if (walk_.partial(tile)) {
+      tile::hide_outside(scores, visible_, tile * C.tile_keys);
+    }
+    softmax_.absorb(scores, pending_scale() * tile::kLog2E, shrink);
+  }
+
+  TILEWISE_INLINE bool begin_work(tile::Cursor<kWorkSlots> slot) {
+    slot.wait_until_filled();
+    const Work& work = shared_.work[slot.stage()];
+    if (ptx::any_lane(work.is_stop())) {
+      return false;
+    }
+    walk_ = {{ptx::uniform(work.walk.tiles.begin), ptx::uniform(work.walk.tiles.end)},
+             {ptx::uniform(work.walk.full.begin), ptx::uniform(work.walk.full.end)}};
+    tile_ = walk_.tiles.begin;
+    softmax_ = {};
+    const tile::ThreadRows rows = rows_of(work);
+    visible_[0] = problem_.band.keys(rows.sequence, rows.query[0]);
+    visible_[1] = problem_.band.keys(rows.sequence, rows.query[1]);
+    variant_.begin(problem_, rows);
+    variant_.fetch(operand_buffer(), tile_ * C.tile_keys);
+
+    queries_.wait_until_filled();
+    if constexpr (C.q_in_registers) {
+      q_registers_.load(shared_.q[group_]);
+      q_registers_.pin();
+      __syncwarp();
+      queries_.release();
+    }
+    return true;
+  }
+
+  TILEWISE_INLINE void end_work(const tile::OnlineSoftmax& softmax) {
+    const Work& work = shared_.work[slots_.stage()];
+    const tile::RowStatistics statistics[2] = {softmax.statistics(0, pending_scale()),
+                                               softmax.statistics(1, pending_scale())};
+    write_rows<C, Variant>(parameters_, rows_of(work), work.split, statistics, output_,
+                           shared_.per_warp[warp_]);
+    __syncwarp();
+    slots_.release();
+  }
+
+  [[nodiscard]] TILEWISE_INLINE tile::ThreadRows rows_of(const Work& work) const {
+    const core::u32 pack = C.packs_heads ? parameters_.schedule.pack : 1;
+    const core::u32 count = work.sequence.queries * pack;
+    tile::ThreadRows rows = {work.batch, work.sequence};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const core::u32 row =
+          work.first_row + warp_ * tile::kWarpRows + tile::fragment_row(ptx::lane(), half);
+      rows.exists[half] = row < count;
+      rows.head[half] = work.head + static_cast<int>(min(row, count - 1) % pack);
+      rows.query[half] = static_cast<int>(min(row, count - 1) / pack);
+    }
+    return rows;
+  }
+
+  // What the scores that reach the softmax have yet to be multiplied by.
+  [[nodiscard]] TILEWISE_INLINE float pending_scale() const {
+    return kScalesFirst ? 1.0F : problem_.scale.narrow;
+  }
+
+  TILEWISE_INLINE core::u8* operand_buffer() { return shared_.per_warp[warp_] + C.scratch_bytes(); }
+
+  // Warpgroups start their products in turn, so that one's softmax falls under another's products.
+  TILEWISE_INLINE void await_turn() const {
+    if constexpr (C.takes_turns) {
+      ptx::named_barrier_sync(1 + group_, 2 * ptx::kWarpgroupThreads);
+    }
+  }
+
+  TILEWISE_INLINE void pass_turn() const {
+    if constexpr (C.takes_turns) {
+      const int next = group_ == C.warpgroups - 1 ? 0 : group_ + 1;
+      ptx::named_barrier_arrive(1 + next, 2 * ptx::kWarpgroupThreads);
+    }
+  }
+
+  const ForwardParameters& parameters_;
+  const core::AttentionProblem& problem_;
+  Shared& shared_;
+  const int warp_;  // among the consumers
+  const int group_;
+  tile::Cursor<kWorkSlots> slots_;  // at the oldest work that is not yet written
+  tile::Cursor<1> queries_;
+  tile::Cursor<C.stages> keys_;
+  tile::Cursor<C.stages> values_;
+
+  core::TileWalk walk_;
+  int tile_ = 0;
+  core::Range visible_[2];
+  Variant variant_;
+  tile::OnlineSoftmax softmax_;
+  tile::RegisterTile<C.type, C.head_dim> q_registers_;
+  tile::RegisterTile<C.type, C.tile_keys> weights_;
+  tile::Accumulator<C.value_dim> output_;
+};
+
+}  // namespace tilewise::kernels::sm90

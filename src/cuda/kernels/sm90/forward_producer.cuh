@@ -1,0 +1,167 @@
+// The producer warpgroup. One warp each loads K, V and Q, so that none waits behind another's
+// full buffer. The warp for K also claims the work and announces it to all the others.
+#pragma once
+
+#include "cuda/kernels/sm90/forward_shared.cuh"
+#include "cuda/tile/loaders.cuh"
+
+namespace tilewise::kernels::sm90 {
+
+template <ForwardConfig C, class Shared>
+class ForwardProducer {
+ public:
+  TILEWISE_INLINE ForwardProducer(const ForwardParameters& parameters, Shared& shared)
+      : parameters_(parameters), problem_(parameters.problem), shared_(shared) {}
+
+  TILEWISE_INLINE void run(int warp) {
+    if (warp == 0) {
+      claim_work_and_load_keys();
+    } else if (warp == 1) {
+      load_values();
+    } else if (warp == 2) {
+      load_queries();
+    }
+  }
+
+ private:
+  using u32 = core::u32;
+
+  TILEWISE_INLINE void claim_work_and_load_keys() {
+    tile::Cursor<kWorkSlots> slots(shared_.work_barriers);
+    tile::Cursor<C.stages> stages(shared_.k_barriers);
+    u32 round = 0;
+    for (u32 item = blockIdx.x; item < parameters_.schedule.items(); item = next_item(++round)) {
+      Work work;
+      if (parameters_.schedule.decode(problem_, item, C.tile_rows(), C.tile_keys, work)) {
+        announce(slots, work);
+        load_key_tiles(work, stages, shared_.k, parameters_.k_map, problem_.k, problem_.head_dim);
+      }
+    }
+    announce(slots, Work{});
+  }
+
+  // A fixed order runs back and forth over the blocks, which evens out falling costs.
+  [[nodiscard]] TILEWISE_INLINE u32 next_item(u32 round) const {
+    if (parameters_.claimed_items == nullptr) {
+      return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    }
+    const u32 claimed = ptx::lane() == 0 ? atomicAdd(parameters_.claimed_items, 1U) : 0;
+    return gridDim.x + __shfl_sync(ptx::kAllLanes, claimed, 0);
+  }
+
+  TILEWISE_INLINE void announce(tile::Cursor<kWorkSlots>& slots, const Work& work) {
+    slots.wait_until_empty();
+    if (ptx::elect_one()) {
+      shared_.work[slots.stage()] = work;
+      slots.filled().arrive();
+    }
+    slots.advance();
+  }
+
+  template <class Handler>
+  TILEWISE_INLINE void for_each_announced(const Handler& handle) {
+    for (tile::Cursor<kWorkSlots> slots(shared_.work_barriers);; slots.release()) {
+      slots.wait_until_filled();
+      const Work& work = shared_.work[slots.stage()];
+      if (work.is_stop()) {
+        return;
+      }
+      handle(work);
+      __syncwarp();
+    }
+  }
+
+  TILEWISE_INLINE void load_values() {
+    if constexpr (C.kv_granule == kByTma) {
+      ptx::prefetch_tensor_map(&parameters_.k_map);
+      ptx::prefetch_tensor_map(&parameters_.v_map);
+    }
+    tile::Cursor<C.stages> stages(shared_.v_barriers);
+    for_each_announced([&](const Work& work) {
+      load_key_tiles(work, stages, shared_.v, parameters_.v_map, problem_.v, problem_.value_dim);
+    });
+  }
+
+  template <class Tile>
+  TILEWISE_INLINE void load_key_tiles(const Work& work, tile::Cursor<C.stages>& stages, Tile* tiles,
+                                      const TensorMap& map, const core::Strided& tensor,
+                                      int columns) {
+    const int batch = work.batch;
+    const int head = work.head / problem_.group_size();
+    const int sequence_end = work.sequence.k_start + work.sequence.keys;
+    const int end = work.sequence.k_start + work.walk.tiles.end * C.tile_keys;
+    int first = work.sequence.k_start + work.walk.tiles.begin * C.tile_keys;
+#pragma unroll 1
+    for (; first < end; first += C.tile_keys, stages.advance()) {
+      const tile::RowSpan rows = {batch, head, first, min(sequence_end - first, C.tile_keys)};
+      stages.wait_until_empty();
+      if constexpr (C.kv_granule == kByTma) {
+        tile::load_with_tma(tiles[stages.stage()], &map, tensor, rows, stages.filled());
+      } else {
+        const core::u16* start = tensor.at<const core::u16>(batch, head, first);
+        const auto row_address = [&](int row) { return start + row * tensor.row_stride; };
+        tile::gather<C.kv_granule>(tiles[stages.stage()], tensor, rows.count, columns, row_address,
+                                   stages.filled());
+      }
+    }
+  }
+
+  TILEWISE_INLINE void load_queries() {
+    if constexpr (C.q_granule == kByTma) {
+      ptx::prefetch_tensor_map(&parameters_.q_map);
+    }
+    u32 parity = 1;
+    for_each_announced([&](const Work& work) {
+      if constexpr (C.q_granule == kByTma && !C.q_in_registers) {
+        // Q's buffer is free only just before the next Q is needed, so bring that near early.
+#pragma unroll 1
+        for (int group = 0; group < C.warpgroups; ++group) {
+          tile::prefetch_with_tma(shared_.q[group], &parameters_.q_map, problem_.q,
+                                  query_rows(work, group));
+        }
+      }
+#pragma unroll 1
+      for (int group = 0; group < C.warpgroups; ++group) {
+        shared_.q_barriers[group].emptied[0].wait(parity);
+        load_query_tile(work, group);
+      }
+      parity ^= 1;
+    });
+  }
+
+  [[nodiscard]] TILEWISE_INLINE int pack() const {
+    return C.packs_heads ? parameters_.schedule.pack : 1;
+  }
+
+  // With packed heads, only the count of these is meaningful.
+  [[nodiscard]] TILEWISE_INLINE tile::RowSpan query_rows(const Work& work, int group) const {
+    const int rows = work.sequence.queries * pack();
+    const int first = min(work.first_row + group * tile::kWarpgroupRows, rows);
+    return {work.batch, work.head, work.sequence.q_start + first,
+            min(rows - first, tile::kWarpgroupRows)};
+  }
+
+  TILEWISE_INLINE void load_query_tile(const Work& work, int group) {
+    ptx::Barrier& filled = shared_.q_barriers[group].filled[0];
+    const tile::RowSpan rows = query_rows(work, group);
+    if constexpr (C.q_granule == kByTma) {
+      static_assert(!C.packs_heads);
+      tile::load_with_tma(shared_.q[group], &parameters_.q_map, problem_.q, rows, filled);
+    } else {
+      const core::Strided& q = problem_.q;
+      const core::u16* start = q.at<const core::u16>(work.batch, work.head, work.sequence.q_start);
+      const u32 first = rows.first - work.sequence.q_start;
+      const auto row_address = [&](int row) {
+        return start + q.index(0, (first + row) % pack(), (first + row) / pack());
+      };
+      tile::gather<C.q_granule>(shared_.q[group], q, rows.count, problem_.head_dim, row_address,
+                                filled);
+    }
+  }
+
+  const ForwardParameters& parameters_;
+  const core::AttentionProblem& problem_;
+  Shared& shared_;
+};
+
+}  // namespace tilewise::kernels::sm90

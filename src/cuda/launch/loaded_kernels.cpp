@@ -1,0 +1,46 @@
+#include "cuda/launch/loaded_kernels.hpp"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "cuda/backend.hpp"
+#include "cuda/kernels/parameters.hpp"
+
+namespace tilewise::cuda {
+namespace {
+
+// Its own lock, so that compiling one kernel holds up no other.
+struct Slot {
+  std::mutex mutex;
+  std::optional<Kernel> kernel;
+};
+
+Slot& slot_for(const Gpu& gpu, const std::string& name) {
+  static std::mutex mutex;
+  static std::map<const Gpu*, std::map<std::string, Slot>> slots;
+  const std::scoped_lock lock(mutex);
+  return slots[&gpu][name];
+}
+
+}  // namespace
+
+const Kernel& loaded_kernel(const Gpu& gpu, const std::string& name, int shared_bytes,
+                            const std::function<jit::Program()>& make_program) {
+  Slot& slot = slot_for(gpu, name);
+  const std::scoped_lock lock(slot.mutex);
+  if (!slot.kernel) {
+    const jit::Binary binary = compiler().build(make_program());
+    const ContextScope context(gpu);
+    slot.kernel.emplace(gpu, binary.cubin, name.c_str(), shared_bytes);
+  }
+  return *slot.kernel;
+}
+
+unsigned blocks_for_rows(const Gpu& gpu, core::i64 rows) {
+  constexpr core::i64 kRowsPerBlock = kernels::kMergeThreads / 32;
+  return std::min(core::ceil_div(rows, kRowsPerBlock), core::i64{64} * gpu.multiprocessors());
+}
+
+}  // namespace tilewise::cuda

@@ -1,0 +1,24 @@
+// The kernels that this process has loaded, each compiled or read from the cache on first use.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "cuda/driver/gpu.hpp"
+#include "cuda/launch/programs.hpp"
+
+namespace tilewise::cuda {
+
+const Kernel& loaded_kernel(const Gpu& gpu, const std::string& name, int shared_bytes,
+                            const std::function<jit::Program()>& make_program);
+
+template <class Description>
+const Kernel& loaded_kernel(const Gpu& gpu, const Description& description, int shared_bytes = 0) {
+  return loaded_kernel(gpu, name_of(description), shared_bytes,
+                       [&] { return program_of(description); });
+}
+
+// A grid for the kernels that give each row a warp.
+unsigned blocks_for_rows(const Gpu& gpu, core::i64 rows);
+
+}  // namespace tilewise::cuda

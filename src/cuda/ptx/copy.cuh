@@ -1,0 +1,84 @@
+// Copies between global memory, shared memory and registers.
+#pragma once
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace tilewise::ptx {
+
+TILEWISE_INLINE void prefetch_tensor_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+TILEWISE_INLINE void tensor_load(u32 destination, const void* map, const int (&at)[5],
+                                 Barrier& arrival) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(destination),
+      "l"(map), "r"(shared_address(&arrival)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+      "r"(at[4])
+      : "memory");
+}
+
+TILEWISE_INLINE void tensor_prefetch(const void* map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
+}
+
+// Reads `source_bytes` and fills the rest of kBytes with zeros.
+template <int kBytes>
+TILEWISE_INLINE void copy_async(u32 destination, const void* source, int source_bytes) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+                 "l"(source), "r"(source_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(destination),
+                 "l"(source), "r"(source_bytes), "n"(kBytes)
+                 : "memory");
+  }
+}
+
+TILEWISE_INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+TILEWISE_INLINE void load_shared(u32 (&four)[4], u32 address) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+               : "r"(address)
+               : "memory");
+}
+
+TILEWISE_INLINE void load_shared(u32 (&two)[2], u32 address) {
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(two[0]), "=r"(two[1]) : "r"(address) : "memory");
+}
+
+TILEWISE_INLINE void store_global(void* address, const u32 (&four)[4]) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(four[0]), "r"(four[1]),
+               "r"(four[2]), "r"(four[3]));
+}
+
+TILEWISE_INLINE void store_global(void* address, const u32 (&two)[2]) {
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(two[0]), "r"(two[1]));
+}
+
+// Four 8 x 8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
+TILEWISE_INLINE void load_matrices(u32* four, u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+TILEWISE_INLINE void store_matrices(u32 row_address, const u32 (&four)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+               "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
+               : "memory");
+}
+
+TILEWISE_INLINE void store_matrices(u32 row_address, const u32 (&two)[2]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(row_address),
+               "r"(two[0]), "r"(two[1])
+               : "memory");
+}
+
+}  // namespace tilewise::ptx
