@@ -3,6 +3,7 @@
 import math
 import weakref
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -90,26 +91,27 @@ def test_a_sampled_reference_sees_a_wrong_last_row():
 
 
 def test_one_contenders_trouble_leaves_the_others_measured():
-    calls = []
+    standard, calls = CONTENDERS["standard"], []
 
-    def fails_later():
+    def fails_in_a_round(right):
         calls.append(None)
         if len(calls) > 4:
             raise RuntimeError("lost the device\nand a long explanation")
-        return torch.zeros(3, 200, 4, 64)
+        return right()
 
     def never_prepared(case, inputs):
         pytest.fail("a contender that cannot fit was started")
 
     contenders = [
-        Contender("late", lambda case, inputs: fails_later),
+        Contender("late", lambda *problem: partial(fails_in_a_round, standard.prepare(*problem))),
+        Contender("wrong", lambda case, inputs: lambda: inputs.q),
         Contender("nan", lambda case, inputs: lambda: inputs.q * math.nan),
         Contender("huge", never_prepared, extra_bytes=lambda case: 2**60),
-        CONTENDERS["standard"],
+        standard,
     ]
     outcomes = measure(PLAIN, contenders, CPU).outcomes
     assert outcomes["late"] == Absent("failed", "RuntimeError: lost the device")
-    assert outcomes["nan"].status == "failed"
+    assert outcomes["wrong"].status == outcomes["nan"].status == "failed"
     assert outcomes["huge"].status == "out of memory"
     assert isinstance(outcomes["standard"], Measured)
 

@@ -34,6 +34,6 @@ def test_no_figure_or_reason_is_cut_at_80_columns(name):
     words = " ".join(text.getvalue().split())
     row = "1000 800 500 n/a OOM 1.25x 2.3e-03" if case_set.compact else "1000 64.0 MiB 2.3e-03"
     assert words.count(row) == len(case_set.cases)
-    assert words.count("fastest peer 1.25x 1.25x") == len(case_set.sections)
+    assert words.count("fastest peer 1.250x 1.250x") == len(case_set.sections)
     assert "fa3, unsupported: takes no [bias]" in words
     assert "standard, out of memory: needs 128 GiB" in words

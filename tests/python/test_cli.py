@@ -66,7 +66,7 @@ def test_info_needs_no_pytorch(tmp_path):
     for part in _core.components():
         status = "(in use|available)" if part.available else "unavailable"
         assert re.search(
-            rf"{re.escape(part.name)} +{status} +{re.escape(part.detail[:20])}", result.stdout
+            rf"{re.escape(part.name)} +{status} +{re.escape(part.detail.split()[0])}", result.stdout
         )
 
 
@@ -74,14 +74,30 @@ def test_bench_says_that_it_needs_pytorch():
     assert_refused(without_torch("bench"), "needs PyTorch")
 
 
+@pytest.fixture
+def small_kernels_only(monkeypatch, tmp_path):
+    """A forward kernel takes seconds to compile, and test_kernel_builds.py covers those."""
+    names = _core.kernel_names
+    monkeypatch.setattr(_core, "kernel_names", lambda s: [n for n in names(s) if "merge" in n])
+    monkeypatch.setenv("TILEWISE_CACHE_DIR", str(tmp_path))
+
+
 @needs_nvrtc
-def test_precompile_fills_the_cache_once(tmp_path):
-    arguments = "precompile", "--arch", "sm_90", "--dtype", "float16", "--dim", "64"
-    count = len(_core.kernel_names(_core.KernelSet("sm_90", "float16", 64, 64, [])))
-    for expected in (f"{count} compiled, 0 already", f"0 compiled, {count} already"):
-        result = without_torch(*arguments, TILEWISE_CACHE_DIR=str(tmp_path))
-        assert expected in result.stdout, result.stderr
-    assert sum(path.is_file() for path in tmp_path.rglob("*")) >= count > 0
+@pytest.mark.usefixtures("small_kernels_only")
+def test_precompile_fills_the_cache_once(run, tmp_path):
+    arguments = "precompile", "--arch", "sm_90", "--dim", "64,192:128", "--features", "bias,sinks"
+    first, second = run(*arguments), run(*arguments)
+    count = sum(path.is_file() for path in tmp_path.rglob("*"))
+    assert count > 0
+    assert f"{count} compiled, 0 already" in first.stdout
+    assert f"0 compiled, {count} already" in second.stdout
+
+
+@needs_nvrtc
+@pytest.mark.usefixtures("small_kernels_only")
+def test_precompile_notices_a_cache_that_the_library_will_not_use(run, tmp_path):
+    tmp_path.chmod(0o777)
+    assert_refused(run("precompile", "--arch", "sm_90"), "did not keep")
 
 
 def test_precompile_refuses_a_cache_that_it_cannot_write(tmp_path):

@@ -32,7 +32,7 @@ def bench(
         str | None,
         typer.Option(help="Lengths. Default: 2048,8192,32768; on a CPU 256,1024,4096."),
     ] = None,
-    heads: Annotated[int | None, _count("Query heads. Default: 32; on a CPU 8.")] = None,
+    heads: Annotated[int | None, _count("Query heads. Default: 32; on a CPU 4.")] = None,
     kv_heads: Annotated[int | None, _count("Key and value heads. Default: --heads.")] = None,
     dim: Annotated[int | None, _count("Head dimension. Default: 128.")] = None,
     causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.")] = False,

@@ -20,6 +20,12 @@ from .results import Absent, CaseResult, Measured, Outcome
 # Decode is bound by memory, so its calls rotate over this many times the bytes that L2 holds.
 _L2_MULTIPLE = 4
 _MOST_CACHES = 256
+# Far beyond any rounding. A wrong answer must earn no speed-up.
+_WRONG_ERROR = 0.25
+
+
+class _WrongOutputError(Exception):
+    pass
 
 
 @dataclass
@@ -86,8 +92,10 @@ def _enter(
     peak_bytes = memory.peak_bytes(calls[0], device)
     timer = timing.GraphTimer(calls) if device.type == "cuda" else timing.EagerTimer(calls)
     if not timer.output.isfinite().all():
-        raise ArithmeticError("the output has NaN, infinite or unwritten elements")
-    return _Entrant(contender, timer, peak_bytes, reference.error(timer.output))
+        raise _WrongOutputError("the output has NaN, infinite or unwritten elements")
+    if (error := reference.error(timer.output)) > _WRONG_ERROR:
+        raise _WrongOutputError(f"the output is wrong, with an error of {error:.1e}")
+    return _Entrant(contender, timer, peak_bytes, error)
 
 
 def _require(needed: int, device: torch.device) -> None:
@@ -101,6 +109,8 @@ def _absent(error: Exception) -> Absent:
         return Absent("unsupported", reason)
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return Absent("out of memory", ". ".join(reason.split(". ")[:2]))
+    if isinstance(error, _WrongOutputError):
+        return Absent("failed", reason)
     return Absent("failed", f"{type(error).__name__}: {reason}")
 
 

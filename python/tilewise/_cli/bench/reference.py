@@ -50,7 +50,8 @@ class Reference:
         actual = torch.cat(
             [self._sequence(output, s)[rows, heads].flatten() for s, rows, heads in self._samples]
         )
-        return float((actual.double() - self._expected).norm() / self._expected.norm())
+        difference = float((actual.double() - self._expected).norm())
+        return difference / (float(self._expected.norm()) or 1.0)
 
     def _sequence(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
         if self._case.packed:

@@ -44,7 +44,7 @@ class Sweep:
 
     def on(self, device: str) -> CaseSet:
         gpu = device == "cuda"
-        heads = self.heads or (32 if gpu else 8)
+        heads = self.heads or (32 if gpu else 4)
         if heads % (kv_heads := self.kv_heads or heads):
             raise CommandError(f"--kv-heads is {kv_heads}, which does not divide {heads} heads")
         cases = [

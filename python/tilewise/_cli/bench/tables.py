@@ -18,6 +18,7 @@ from .results import (
 )
 
 _SHORT_STATUS = {"out of memory": "OOM", "unsupported": "n/a", "failed": "failed"}
+_MOST_SPACED_COLUMNS = 4
 
 
 def print_report(console: Console, report: Report, *, compact: bool) -> None:
@@ -92,6 +93,8 @@ def _rates(title: str, results: Sequence[CaseResult]) -> Table:
     shared = [*dtypes] if len(dtypes) == 1 else []
     heading = ", ".join([title, *shared, results[0].case.rate_unit])
     table = _table(heading, "case", *names, *subject_headers)
+    if len(names) > _MOST_SPACED_COLUMNS:
+        table.padding = 0
     for result in results:
         case = result.case
         cells = [
@@ -109,6 +112,6 @@ def _rates(title: str, results: Sequence[CaseResult]) -> Table:
 def _ratios(results: Sequence[CaseResult]) -> Table:
     table = _table(None, f"{SUBJECT}'s speed against", "geometric mean", "minimum", "cases")
     for peer, summary in summarise_peers(results).items():
-        means = _ratio(summary.geometric_mean), _ratio(summary.minimum)
+        means = f"{summary.geometric_mean:.3f}x", f"{summary.minimum:.3f}x"
         table.add_row(peer, *means, f"{summary.cases} of {len(results)}")
     return table
