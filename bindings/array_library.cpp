@@ -10,8 +10,10 @@ namespace {
 // The fields of tilewise._call.ArrayLibrary.
 enum Field : std::size_t { kArrayType, kExchangeApi, kEmpty, kThreadCount };
 
+std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+
 [[noreturn]] void reject_element_type(nb::handle array, const char* name) {
-  throw InvalidType(std::string(name) + " has type " + nb::str(array.attr("dtype")).c_str() +
+  throw InvalidType(std::string(name) + " has dtype " + text_of(array.attr("dtype")) +
                     "; the types that tilewise reads are float16, bfloat16, float32 and float64 "
                     "for values, int32 and int64 for offsets and lengths, and bool for masks");
 }
@@ -90,8 +92,8 @@ Device device_of(const dlpack::Tensor& tensor, nb::handle array, const char* nam
     case dlpack::DeviceType::Cuda:
       return {DeviceKind::Cuda, tensor.device_index};
   }
-  throw InvalidArgument(std::string(name) + " is on device " +
-                        nb::str(array.attr("device")).c_str() + "; it must be on cpu or cuda");
+  throw InvalidArgument(std::string(name) + " is on device " + text_of(array.attr("device")) +
+                        "; it must be on cpu or cuda");
 }
 
 const dlpack::ExchangeApi* exchange_api_in(nb::handle capsule) {
@@ -136,7 +138,7 @@ TensorView ArrayLibrary::view_through_dlpack(nb::handle array, const char* name)
   dlpack::Tensor tensor{};
   if (exchange_->borrow(array.ptr(), &tensor) != 0) {
     const nb::python_error cause;
-    const std::string reason = nb::str(cause.value()).c_str();
+    const std::string reason = text_of(cause.value());
     throw InvalidArgument(std::string(name) + " must be a dense tensor on cpu or cuda: " +
                           reason.substr(0, reason.find('\n')));
   }
@@ -145,6 +147,10 @@ TensorView ArrayLibrary::view_through_dlpack(nb::handle array, const char* name)
     reject_element_type(array, name);
   }
   check_rank(tensor.rank, name);
+  // PyTorch keeps this sign in a flag, which DLPack does not carry.
+  if (array.attr("is_neg")().ptr() == Py_True) {
+    throw InvalidArgument(std::string(name) + " is a negated view; pass its resolve_neg()");
+  }
   TensorView view{.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
                   .dtype = *dtype,
                   .device = device_of(tensor, array, name),

@@ -1,4 +1,5 @@
 #include <atomic>
+#include <utility>
 
 #include "array_library.hpp"
 #include "module.hpp"
@@ -36,23 +37,28 @@ AttentionTensors read_inputs(const ArrayLibrary& library, const nb::tuple& input
           .sinks = library.optional_view(field(inputs, kSinks), "sinks")};
 }
 
-TensorView shape_of_out(const AttentionTensors& tensors) {
-  TensorView out = tensors.q;
-  if (out.rank > 0 && out.rank == tensors.v.rank) {
-    out.shape[out.rank - 1] = tensors.v.shape[out.rank - 1];
+Output new_out(const ArrayLibrary& library, nb::handle q, const AttentionTensors& tensors,
+               bool heads_outermost) {
+  TensorView shape = tensors.q;
+  if (shape.rank > 0 && shape.rank == tensors.v.rank) {
+    shape.shape[shape.rank - 1] = tensors.v.shape[shape.rank - 1];
   }
-  return out;
+  if (!heads_outermost) {
+    return library.new_out(q, shape);
+  }
+  std::swap(shape.shape[1], shape.shape[2]);
+  const nb::object out = library.new_out(q, shape).array.attr("swapaxes")(1, 2);
+  return {out, library.view(out, "out")};
 }
 
-nb::tuple attention(nb::handle description, nb::handle input_fields, nb::handle option_fields,
-                    nb::handle wants_lse) {
-  const ArrayLibrary library(nb::cast<nb::tuple>(description));
-  const auto inputs = nb::cast<nb::tuple>(input_fields);
-  const AttentionOptions options = read_options(nb::cast<nb::tuple>(option_fields));
+nb::tuple attention(const nb::tuple& description, const nb::tuple& inputs,
+                    const nb::tuple& option_fields, nb::handle wants_lse) {
+  const ArrayLibrary library(description);
+  const AttentionOptions options = read_options(option_fields);
   AttentionTensors tensors = read_inputs(library, inputs);
 
   const nb::handle q = field(inputs, kQ);
-  const Output out = library.new_out(q, shape_of_out(tensors));
+  const Output out = new_out(library, q, tensors, wants_heads_outermost(option_fields));
   tensors.out = out.view;
   Output lse;
   if (nb::bool_(wants_lse)) {
@@ -81,7 +87,7 @@ nb::tuple attention(nb::handle description, nb::handle input_fields, nb::handle 
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  module.def("attention", attention);
+  module.def("attention", attention, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("call_count", [] { return completed_calls.load(std::memory_order_relaxed); });
 }
 

@@ -8,13 +8,13 @@ namespace tilewise::bindings {
 namespace {
 
 // `arrays` holds each part's output and then its LSE; there is at least one part.
-nb::tuple merge_parts(nb::handle description, const nb::tuple& arrays) {
-  const ArrayLibrary library(nb::cast<nb::tuple>(description));
+nb::tuple merge_parts(const nb::tuple& description, const nb::tuple& arrays) {
+  const ArrayLibrary library(description);
   std::vector<PartialResult> parts(arrays.size() / 2);
   for (std::size_t index = 0; index < parts.size(); ++index) {
-    const std::string name = "parts[" + std::to_string(index) + "]";
-    parts[index] = {library.view(arrays[2 * index], (name + ".out").c_str()),
-                    library.view(arrays[2 * index + 1], (name + ".lse").c_str())};
+    const std::string name = "part " + std::to_string(index);
+    parts[index] = {library.view(arrays[2 * index], (name + "'s out").c_str()),
+                    library.view(arrays[2 * index + 1], (name + "'s lse").c_str())};
   }
 
   const Output out = library.new_out(arrays[0], parts.at(0).out);

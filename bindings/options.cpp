@@ -6,7 +6,7 @@ namespace tilewise::bindings {
 namespace {
 
 // The fields of tilewise._call.Options.
-enum Field : std::size_t { kCausal, kScale, kWindow, kSoftcap, kTopLeft };
+enum Field : std::size_t { kCausal, kScale, kWindow, kSoftcap, kTopLeft, kHeadsOutermost };
 
 // A tensor is refused: reading it would wait for its device and lose its gradient.
 std::optional<double> read_number(nb::handle value, const char* name) {
@@ -63,6 +63,10 @@ AttentionOptions read_options(const nb::tuple& options) {
     read.window_right = read_window_side(window, 1);
   }
   return read;
+}
+
+bool wants_heads_outermost(const nb::tuple& options) {
+  return static_cast<bool>(nb::bool_(field(options, kHeadsOutermost)));
 }
 
 }  // namespace tilewise::bindings

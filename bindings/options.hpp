@@ -9,4 +9,6 @@ namespace tilewise::bindings {
 // Converts a tilewise._call.Options. Only types are checked here; the library checks values.
 AttentionOptions read_options(const nanobind::tuple& options);
 
+bool wants_heads_outermost(const nanobind::tuple& options);
+
 }  // namespace tilewise::bindings

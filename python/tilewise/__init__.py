@@ -1,9 +1,9 @@
 """Exact attention in linear memory, on NVIDIA Hopper GPUs and on CPUs."""
 
-from tilewise import _nvrtc
-from tilewise._attention import attention, merge
+from tilewise import _nvrtc, flash_attn
+from tilewise._api import attention, merge, scaled_dot_product_attention
 from tilewise._core import __version__
 
-__all__ = ["__version__", "attention", "merge"]
+__all__ = ["__version__", "attention", "flash_attn", "merge", "scaled_dot_product_attention"]
 
 _nvrtc.register_wheel_folders()

@@ -25,6 +25,16 @@ class Options(NamedTuple):
     window: Window | None = None
     softcap: float | None = None
     top_left: bool = False
+    # Lays the output out in memory as (batch, heads, queries, value_dim); its shape is the same.
+    heads_outermost: bool = False
+
+
+def refuse_dropout(name: str, probability: float) -> None:
+    if probability != 0:
+        raise NotImplementedError(
+            f"{name} is {probability}, but tilewise has no dropout; only 0 is accepted "
+            "(a model in evaluation mode passes 0)"
+        )
 
 
 class ArrayLibrary(NamedTuple):

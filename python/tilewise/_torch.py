@@ -1,7 +1,7 @@
 """Runs calls on PyTorch tensors: the one place that meets autograd and torch.compile."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,26 @@ def _empty(neighbour: Tensor, shape: Sequence[int], dtype: str | None) -> Tensor
 
 
 LIBRARY = ArrayLibrary(Tensor, Tensor.__dlpack_c_exchange_api__, _empty, torch.get_num_threads)
+
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """Makes torch.compile run the function between two graphs."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Casts as an enclosing torch.autocast casts the operands of PyTorch's own attention."""
+    device_type = "cuda" if q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(device_type)
+    q, k, v = (
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v)
+    )
+    return q, k, v
 
 
 class _WithoutBackward(torch.autograd.Function):
@@ -55,7 +75,7 @@ def _attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, 
     def run(*tensors: Any) -> tuple[Any, Any]:
         return _core.attention(LIBRARY, Inputs(*tensors), options, wants_lse)
 
-    out, lse = _WithoutBackward.apply("attention", run, *inputs)  # type: ignore[no-untyped-call]
+    out, lse = _WithoutBackward.apply("attention", run, *inputs)
     return out, lse
 
 
@@ -66,16 +86,16 @@ def _merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
     def run(*tensors: Any) -> tuple[Any, Any]:
         return _core.merge(LIBRARY, tensors)
 
-    out, lse = _WithoutBackward.apply("merge", run, *arrays)  # type: ignore[no-untyped-call]
+    out, lse = _WithoutBackward.apply("merge", run, *arrays)
     return out, lse
 
 
-# torch.compile cannot trace the native module, so it runs these calls between two graphs.
+# The native module cannot be traced. Wrapping only when compiling spares others a slow import.
 def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, Any]:
-    run = torch.compiler.disable(_attention) if torch.compiler.is_compiling() else _attention
+    run = untraced(_attention) if torch.compiler.is_compiling() else _attention
     return run(inputs, options, wants_lse)
 
 
 def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
-    run = torch.compiler.disable(_merge) if torch.compiler.is_compiling() else _merge
+    run = untraced(_merge) if torch.compiler.is_compiling() else _merge
     return run(arrays)

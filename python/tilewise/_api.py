@@ -1,4 +1,4 @@
-"""Attention and the merging of partial results, for PyTorch tensors and NumPy arrays."""
+"""The package's top-level functions. None of them imports PyTorch before it is needed."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from tilewise._call import Inputs, Options, Window
 from tilewise._dispatch import runner_for
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from typing_extensions import Unpack
 
 # A torch.Tensor or a numpy.ndarray; unbound because either library may be absent.
@@ -120,6 +121,26 @@ def merge(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
         raise ValueError("merge was given no parts; it needs at least one pair (out, lse)")
     for index, part in enumerate(parts):
         if not isinstance(part, (tuple, list)) or len(part) != 2:
-            raise TypeError(f"parts[{index}] must be a pair (out, lse), as return_lse=True gives")
+            raise TypeError(f"part {index} must be a pair (out, lse), as return_lse=True gives")
     arrays = tuple(array for part in parts for array in part)
-    return runner_for(arrays[0], "parts[0].out").merge(arrays)
+    return runner_for(arrays[0], "part 0's out").merge(arrays)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Stands in for `torch.nn.functional.scaled_dot_product_attention`.
+
+    The layout is (..., heads, sequence, dim) and `is_causal` aligns top-left, as in PyTorch.
+    `dropout_p` must be 0.
+    """
+    from tilewise import _sdpa
+
+    return _sdpa.attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)

@@ -1,0 +1,169 @@
+"""Translates PyTorch's scaled_dot_product_attention into calls with one batch dimension."""
+
+import math
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from tilewise import _torch
+from tilewise._call import Inputs, Options, refuse_dropout
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    refuse_dropout("dropout_p", dropout_p)
+    for name, tensor in (("query", q), ("key", k), ("value", v)):
+        _check_dense(name, tensor)
+        if tensor.ndim < 2:
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected (..., length, dim)")
+    q, k, v = _torch.autocast(q, k, v)
+
+    top_left = True
+    if mask is not None:
+        _check_dense("attn_mask", mask)
+        if _is_causal_bias(mask):
+            top_left = _read_causal_bias(mask, q.shape[-2], k.shape[-2], is_causal)
+            is_causal, mask = True, None
+    # As in PyTorch, the output's layout follows the query's, so the same views of it are legal.
+    heads_outermost = q.ndim != 4 or q.stride(1) > q.stride(2)
+    options = Options(is_causal, scale, top_left=top_left, heads_outermost=heads_outermost)
+
+    if q.ndim == k.ndim == v.ndim == 4 and _needs_no_broadcast(q, k, v, enable_gqa):
+        return _one_batch_dimension(q, k, v, mask, options)
+    return _broadcast_and_run(q, k, v, mask, options, enable_gqa)
+
+
+def _check_dense(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; it must be a torch.Tensor")
+    if tensor.is_nested:
+        raise TypeError(
+            f"{name} is a nested tensor; it must be dense. "
+            "tilewise.attention takes packed sequences with q_offsets and k_offsets."
+        )
+
+
+def _is_causal_bias(mask: Tensor) -> bool:
+    # Importing the module takes seconds, and whoever holds such an object has done so.
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _read_causal_bias(mask: Tensor, queries: int, keys: int, is_causal: bool) -> bool:
+    """Returns whether the bias aligns top-left."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant
+
+    assert isinstance(mask, CausalBias)
+    if is_causal:
+        raise ValueError("attn_mask is a causal bias, so is_causal must be False")
+    if (mask.seq_len_q, mask.seq_len_kv) != (queries, keys):
+        raise ValueError(
+            f"attn_mask is a causal bias for {mask.seq_len_q} queries and {mask.seq_len_kv} keys; "
+            f"expected {queries} and {keys}"
+        )
+    return mask.variant == CausalVariant.UPPER_LEFT
+
+
+def _needs_no_broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> bool:
+    q_shape, kv_shape = q.shape, k.shape[:2]
+    return (
+        kv_shape == v.shape[:2]
+        and q_shape[0] == kv_shape[0]
+        and (enable_gqa or q_shape[1] == kv_shape[1])
+    )
+
+
+def _one_batch_dimension(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
+) -> Tensor:
+    bias = None
+    if mask is not None and mask.dtype != torch.bool:
+        bias, mask = mask, None
+    inputs = Inputs(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias=bias, mask=mask)
+    out: Tensor = _torch.attention(inputs, options, False)[0]
+    return out.transpose(1, 2)
+
+
+def _broadcast_and_run(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, enable_gqa: bool
+) -> Tensor:
+    rank = max(q.ndim, k.ndim, v.ndim)
+    q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in (q, k, v))
+    batch = _joint_shape(q.shape[:-3], k.shape[:-3], v.shape[:-3], "leading dimensions")
+    if enable_gqa:
+        heads, kv_heads = q.shape[-3], math.lcm(k.shape[-3], v.shape[-3])
+    else:
+        what = "head counts (grouped heads need enable_gqa=True)"
+        (heads,) = _joint_shape(q.shape[-3:-2], k.shape[-3:-2], v.shape[-3:-2], what)
+        kv_heads = 1 if k.shape[-3] == v.shape[-3] == 1 else heads
+    q = _expanded(q, batch, heads)
+    k, v = _expanded(k, batch, kv_heads), _expanded(v, batch, kv_heads)
+
+    if mask is not None:
+        scores = (*q.shape[:-1], k.shape[-2])
+        sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+        if mask.ndim > rank or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ValueError(
+                f"attn_mask has shape {tuple(mask.shape)}; "
+                f"expected one that broadcasts to {scores[-rank:]}"
+            )
+        mask = mask.expand(scores)
+    out = _any_batch_dimensions(q, k, v, mask, options)
+    return out.view(out.shape[-rank:])
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor[(None,) * (rank - tensor.ndim)]
+
+
+def _joint_shape(
+    q: Sequence[int], k: Sequence[int], v: Sequence[int], what: str
+) -> tuple[int, ...]:
+    joint = []
+    for sizes in zip(q, k, v, strict=True):
+        size = next((size for size in sizes if size != 1), 1)
+        if any(other not in (1, size) for other in sizes):
+            raise ValueError(
+                f"query, key and value have {tuple(q)}, {tuple(k)} and {tuple(v)} as their {what}; "
+                "expected sizes that are equal or 1"
+            )
+        joint.append(size)
+    return tuple(joint)
+
+
+def _expanded(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    if tensor.shape[-3] not in (1, heads):  # K and V are grouped differently
+        tensor = tensor.repeat_interleave(heads // tensor.shape[-3], dim=-3)
+    return tensor.expand(*batch, heads, -1, -1)
+
+
+def _batch_flattens_in_place(tensor: Tensor) -> bool:
+    axes = [(tensor.shape[axis], tensor.stride(axis)) for axis in range(tensor.ndim - 3)]
+    axes = [(size, stride) for size, stride in axes if size != 1]
+    return tensor.numel() == 0 or all(
+        outer_stride == size * stride for (_, outer_stride), (size, stride) in pairwise(axes)
+    )
+
+
+def _any_batch_dimensions(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
+) -> Tensor:
+    # Flattening may copy Q, K and V, which are small. A mask is never copied: it takes more calls.
+    if mask is not None and not _batch_flattens_in_place(mask):
+        slices = zip(q, k, v, mask, strict=True)
+        return torch.stack([_any_batch_dimensions(*tensors, options) for tensors in slices])
+    batch = q.shape[:-3]
+    q, k, v = (tensor.flatten(0, -4) for tensor in (q, k, v))
+    out = _one_batch_dimension(q, k, v, None if mask is None else mask.flatten(0, -4), options)
+    return out.view(*batch, *out.shape[1:])

@@ -1,0 +1,89 @@
+"""flash-attn 2's functions, with its argument names, order and defaults."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tilewise._call import Inputs, Options, refuse_dropout
+from tilewise._dispatch import runner_for
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over (batch, sequence, heads, dim) tensors.
+
+    A negative window side is unbounded, and a softcap of 0 is off. `dropout_p` must be 0. Results
+    are always deterministic. Returns the output; with `return_attn_probs`, also the LSE of shape
+    (batch, heads, queries) and an empty tensor in place of the dropout mask.
+    """
+    inputs = Inputs(q, k, v, alibi_slopes=alibi_slopes)
+    return _run(inputs, dropout_p, softmax_scale, causal, window_size, softcap, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` for packed (total rows, heads, dim) tensors; the LSE is (heads, rows).
+
+    The offsets alone give the lengths, so the result does not depend on `max_seqlen_q` and
+    `max_seqlen_k`. `block_table` must be None.
+    """
+    if block_table is not None:
+        raise NotImplementedError(
+            "block_table was given, but tilewise has no paged cache; only None is accepted"
+        )
+    inputs = Inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes=alibi_slopes)
+    return _run(inputs, dropout_p, softmax_scale, causal, window_size, softcap, return_attn_probs)
+
+
+def _run(
+    inputs: Inputs,
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    window_size: tuple[int, int],
+    softcap: float,
+    return_attn_probs: bool,
+) -> Any:
+    refuse_dropout("dropout_p", dropout_p)
+    try:
+        left, right = window_size
+        window = (None if left < 0 else left, None if right < 0 else right)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"window_size is {window_size!r}; it must be a pair of integers, -1 for unbounded"
+        ) from None
+    options = Options(causal, scale, window, softcap or None)
+    out, lse = runner_for(inputs.q, "q").attention(inputs, options, return_attn_probs)
+    return (out, lse, out.new_empty(0)) if return_attn_probs else out

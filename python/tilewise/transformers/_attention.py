@@ -1,0 +1,124 @@
+"""The attention function that a Transformers layer calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewise import _torch
+from tilewise._call import Inputs, Options, refuse_dropout
+from tilewise.transformers import _packing
+from tilewise.transformers._mask import CompactMask, Visibility
+
+# Keywords by which some models or generate_batch change the result in ways that we do not compute.
+_REFUSED = ("block_indices", "block_table", "head_mask", "indices", "read_index", "sinks")
+
+
+@_torch.untraced
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """Takes (batch, heads, sequence, dim) and returns (batch, sequence, heads, dim)."""
+    refuse_dropout("dropout", dropout)
+    _refuse_unsupported(kwargs)
+    q, k, v = (tensor.transpose(1, 2) for tensor in _torch.autocast(query, key, value))
+    batch, queries = q.shape[:2]
+
+    # As in eager attention, a mask says everything; the layer's own settings apply without one.
+    bias, mask = position_bias, None
+    if attention_mask is None:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        reach = None if sliding_window is None else sliding_window - 1
+        visibility = Visibility(causal, (reach, reach), may_be_packed=queries == k.shape[1])
+    elif isinstance(attention_mask, CompactMask) and _describes(attention_mask, q, k):
+        visibility = attention_mask.visibility
+    else:
+        visibility = Visibility()
+        bias, mask = _add_dense_mask(attention_mask, bias)
+
+    if cu_seq_lens_q is None and cu_seq_lens_k is None:
+        cu_seq_lens_q = cu_seq_lens_k = _packed_offsets(visibility, position_ids, batch, queries)
+    inputs = Inputs(q, k, v, cu_seq_lens_q, cu_seq_lens_k, bias=bias, mask=mask, sinks=s_aux)
+    options = Options(visibility.causal, scaling, visibility.window, softcap)
+    if cu_seq_lens_q is None and cu_seq_lens_k is None:
+        return _run_batched(inputs, options, visibility), None
+    return _run_packed(inputs, options, visibility), None
+
+
+def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
+    if kwargs.get("output_attentions"):
+        raise NotImplementedError(
+            "output_attentions is True, but tilewise never forms the attention weights; "
+            'use attn_implementation="eager" to get them'
+        )
+    for name in _REFUSED:
+        if kwargs.get(name) is not None:
+            raise NotImplementedError(
+                f"the model passes {name} to its attention, which tilewise does not support; "
+                "use another attn_implementation"
+            )
+
+
+def _describes(mask: CompactMask, q: Tensor, k: Tensor) -> bool:
+    return mask.dense is None and mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])
+
+
+def _add_dense_mask(mask: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Returns the bias and the boolean mask."""
+    if isinstance(mask, CompactMask):
+        mask = mask.materialise()
+    if mask.dtype == torch.bool:
+        return bias, mask
+    return mask if bias is None else bias + mask, None
+
+
+def _packed_offsets(
+    visibility: Visibility, position_ids: Tensor | None, batch: int, queries: int
+) -> Tensor | None:
+    # Transformers' own masks show packing only when there is no cache. The answer is kept in the
+    # visibility, which the layers share, because finding it waits for the GPU.
+    if visibility.may_be_packed and position_ids is not None:
+        visibility.may_be_packed = False
+        if queries > 1 and position_ids.shape in ((1, queries), (batch, queries)):
+            visibility.offsets = _packing.offsets_from_positions(position_ids.expand(batch, -1))
+    return visibility.offsets
+
+
+def _run_batched(inputs: Inputs, options: Options, visibility: Visibility) -> Tensor:
+    if visibility.real_keys is not None and not visibility.lengths_cover_padding:
+        inputs = inputs._replace(mask=visibility.real_keys[:, None, None, :])
+    if visibility.key_lengths is not None:
+        inputs = inputs._replace(key_lengths=visibility.key_lengths)
+        options = options._replace(top_left=visibility.top_left)
+    out: Tensor = _torch.attention(inputs, options, False)[0]
+    return out
+
+
+def _run_packed(inputs: Inputs, options: Options, visibility: Visibility) -> Tensor:
+    batch, queries = inputs.q.shape[:2]
+    if batch > 1 and not (inputs.bias is None and inputs.mask is None):
+        raise NotImplementedError(
+            f"packed sequences with a position_bias or a dense mask need a batch of 1, not {batch}"
+        )
+    if visibility.key_lengths is not None and not visibility.lengths_cover_padding:
+        raise NotImplementedError("cu_seq_lens_q and cu_seq_lens_k cannot go with a static cache")
+    if visibility.real_keys is not None:
+        inputs = inputs._replace(mask=visibility.real_keys.flatten())
+    q, k, v = (tensor.flatten(0, 1) for tensor in inputs[:3])
+    out: Tensor = _torch.attention(inputs._replace(q=q, k=k, v=v), options, False)[0]
+    return out.view(batch, queries, *out.shape[1:])

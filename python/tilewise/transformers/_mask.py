@@ -1,0 +1,155 @@
+"""The mask function: describes a forward pass's mask once, for all its layers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from tilewise import _torch
+from tilewise._call import Window
+from tilewise.transformers import _packing
+from tilewise.transformers._pattern import Pattern, recognise
+
+
+@dataclass
+class Visibility:
+    """A mask in the terms of tilewise.attention."""
+
+    causal: bool = False
+    window: Window | None = None
+    top_left: bool = False
+    key_lengths: Tensor | None = None
+    real_keys: Tensor | None = None  # (batch, keys), false on padding; None without any
+    lengths_cover_padding: bool = False
+    offsets: Tensor | None = None  # of packed sequences, with the batch laid end to end
+    # True until the position ids have been searched for restarts, where that makes sense.
+    may_be_packed: bool = False
+
+
+class CompactMask(Tensor):
+    """Eager attention's (batch, 1, queries, keys) mask, with no memory behind it.
+
+    Our attention reads only `visibility`. Some models slice, extend or add their mask themselves:
+    the first such operation builds the real tensor, which stands for the mask from then on.
+    """
+
+    visibility: Visibility
+    dense: Tensor | None
+    _build: Callable[[], Tensor]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def create(
+        visibility: Visibility, build: Callable[[], Tensor], shape: tuple[int, ...], **kind: Any
+    ) -> "CompactMask":
+        mask = Tensor._make_wrapper_subclass(CompactMask, shape, **kind)
+        mask.visibility, mask.dense, mask._build = visibility, None, build
+        return mask
+
+    def materialise(self) -> Tensor:
+        if self.dense is None:
+            self.dense = self._build().contiguous()
+        return self.dense
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls.materialise, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"CompactMask({tuple(self.shape)}, {self.visibility})"
+
+
+@_torch.untraced
+def create_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **kwargs: Any,
+) -> Tensor:
+    if isinstance(q_offset, Tensor):
+        q_offset = q_offset.clone()  # a static cache advances its own in place
+    build: Callable[[], Tensor] = partial(
+        masking_utils.eager_mask,
+        batch_size=batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        q_offset=q_offset,  # type: ignore[arg-type]
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        dtype=dtype,
+        device=device,
+        **{**kwargs, "allow_is_bidirectional_skip": False},
+    )
+    pattern = recognise(mask_function)
+    shape = (batch_size, 1, q_length, kv_length)
+    shift = q_offset - kv_offset
+    visibility = None if pattern is None else _place(pattern, shape, shift, device)
+    if visibility is None:
+        return build()
+    if attention_mask is not None:
+        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        assert padding is not None
+        real_keys = padding[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
+        _add_padding(visibility, real_keys, shift)
+    return CompactMask.create(visibility, build, shape, dtype=dtype, device=device)
+
+
+def _place(
+    pattern: Pattern, shape: tuple[int, ...], shift: int | Tensor, device: torch.device | str
+) -> Visibility | None:
+    """Puts the first query's diagonal on key `shift`, or returns None if no alignment does."""
+    batch, _, queries, keys = shape
+    visibility = Visibility(pattern.causal, (pattern.left, pattern.right))
+    is_whole_text = isinstance(shift, int) and shift == 0 and queries == keys
+    if pattern.sequence_ids is not None:
+        if not is_whole_text:
+            return None
+        visibility.offsets = _packing.offsets_from_ids(pattern.sequence_ids.expand(batch, -1))
+        return visibility
+    visibility.may_be_packed = is_whole_text and pattern.causal
+
+    # A static cache is longer than the text so far, whose end is where the diagonal must end.
+    filled = shift + queries
+    if not pattern.causal:
+        has_no_diagonal = pattern.left is None and pattern.right is None
+        return (
+            visibility if has_no_diagonal or (isinstance(filled, int) and filled == keys) else None
+        )
+    if isinstance(filled, Tensor):
+        visibility.key_lengths = filled.expand(batch)
+    elif not 0 <= filled <= keys:
+        return None
+    elif filled < keys:
+        visibility.key_lengths = torch.full((batch,), filled, device=device)
+    return visibility
+
+
+def _add_padding(visibility: Visibility, real_keys: Tensor, shift: int | Tensor) -> None:
+    """Prefers no mask, and then key lengths, which skip tiles, to a mask over the keys."""
+    if isinstance(shift, Tensor) or not _packing.may_read(real_keys):
+        visibility.real_keys, visibility.may_be_packed = real_keys, False
+        return
+    has_gap = (real_keys[:, 1:] > real_keys[:, :-1]).any()
+    is_unpadded, is_gapped = torch.stack([real_keys.all(), has_gap]).tolist()
+    if is_unpadded:
+        return
+    visibility.real_keys, visibility.may_be_packed = real_keys, False
+    if shift == 0 and not is_gapped:
+        visibility.key_lengths, visibility.top_left = real_keys.sum(dim=1), True
+        visibility.lengths_cover_padding = True
