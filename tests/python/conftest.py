@@ -1,0 +1,73 @@
+import math
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("oracle", "inputs", "models")
+
+import paths  # noqa: E402
+from inputs import Maker  # noqa: E402
+from tilewise import _numpy, _torch  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _outputs_start_as_nan(monkeypatch):
+    """Shows any element that is not written, and any use of a workspace's old contents."""
+    for module in (_torch, _numpy):
+
+        def empty(*arguments, allocate=module.LIBRARY.empty):
+            array = allocate(*arguments)
+            if "float" in str(array.dtype):
+                array.fill_(math.nan) if isinstance(array, torch.Tensor) else array.fill(math.nan)
+            return array
+
+        monkeypatch.setattr(module, "LIBRARY", module.LIBRARY._replace(empty=empty))
+
+
+@pytest.fixture(params=paths.DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def make(device):
+    """Makes inputs of the device's usual type; the library chooses the path."""
+    return Maker(device, torch.float32 if device == "cpu" else torch.bfloat16)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((path, dtype), id=f"{path}-{paths.name_of(dtype)}", marks=paths.marks_of(path))
+        for path in paths.CPU_PATHS + paths.GPU_PATHS
+        for dtype in path.dtypes
+    ]
+)
+def each(request):
+    """Like `make`, but once for each path and type, with that path forced."""
+    path, dtype = request.param
+    with path.forced():
+        yield Maker(path.device, dtype, path)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(path, id=str(path), marks=paths.marks_of(path))
+        for path in paths.CPU_PATHS + paths.GPU_PATHS
+    ]
+)
+def path(request):
+    with request.param.forced():
+        yield request.param

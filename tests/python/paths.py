@@ -1,0 +1,86 @@
+"""The code paths that tests force in turn."""
+
+import os
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import pytest
+import torch
+
+from tilewise import _core
+
+
+@dataclass(frozen=True)
+class Path:
+    device: str
+    force: str = ""
+    instruction_set: str = ""
+
+    @property
+    def dtypes(self):
+        """Every GPU type costs a compilation on every path, so most GPU tests take only one."""
+        return [torch.bfloat16] if self.device == "cuda" else CPU_DTYPES
+
+    @contextmanager
+    def forced(self, splits=None):
+        force = [entry for entry in self.force.split(",") if entry]
+        if splits is not None:
+            force = [entry for entry in force if "splits" not in entry] + [f"splits={splits}"]
+        settings = {"TILEWISE_FORCE": ",".join(force), "TILEWISE_CPU_ISA": self.instruction_set}
+        with mock.patch.dict(os.environ, settings):
+            for name, value in settings.items():
+                if not value:
+                    del os.environ[name]
+            yield
+
+    def __str__(self):
+        return "-".join(filter(None, [self.device, self.instruction_set, self.force]))
+
+
+CPU_DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+# Each instruction set, and why this processor cannot run it.
+INSTRUCTION_SETS = {
+    part.name: None if part.available else part.detail
+    for part in _core.components()
+    if part.backend == "cpu"
+}
+
+CPU_PATHS = [Path("cpu", instruction_set=name) for name in INSTRUCTION_SETS]
+CPU_PATHS.append(Path("cpu", "splits=3"))
+GPU_PATHS = [
+    Path("cuda", force)
+    for force in [
+        "",
+        "splits=3",
+        "gather=1",
+        "pack=0",
+        "pack=1",
+        "warpgroups=1",
+        "warpgroups=2",
+        "warpgroups=3",
+        "tile_keys=64",
+    ]
+]
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def is_runnable(path):
+    return INSTRUCTION_SETS.get(path.instruction_set) is None
+
+
+def runnable_paths(device):
+    return GPU_PATHS if device == "cuda" else list(filter(is_runnable, CPU_PATHS))
+
+
+def marks_of(path):
+    if path.device == "cuda":
+        return [pytest.mark.gpu]
+    if is_runnable(path):
+        return []
+    return [pytest.mark.skip(reason=INSTRUCTION_SETS[path.instruction_set])]
+
+
+def name_of(dtype):
+    return str(dtype).removeprefix("torch.")
