@@ -38,6 +38,14 @@ struct AttentionTensors {
   std::optional<TensorView> alibi_slopes = {};
   /// (heads): a logit that joins each row's denominator and has no value.
   std::optional<TensorView> sinks = {};
+
+  /// One Int64, needed for dropout. It is read when the kernel runs, so a replayed graph can see a
+  /// new one. One seed drops the same weights on every back end.
+  std::optional<TensorView> dropout_seed = {};
+
+  /// Output, needed only by a later backward pass: (batch, heads, queries, 2), of the LSE's type.
+  /// What it holds is private, and valid only for the same release and kind of device.
+  std::optional<TensorView> state = {};
 };
 
 /// Where the diagonal lies when a sequence has unequal numbers of queries and keys.
@@ -55,6 +63,8 @@ struct AttentionOptions {
   std::optional<std::int64_t> window_right = {};
   Alignment alignment = Alignment::BottomRight;
   std::optional<double> softcap = {};  ///< Scores become softcap * tanh(score / softcap).
+  /// The chance that a weight is zeroed after the softmax; the rest grow by 1 / (1 - dropout).
+  double dropout = 0;
 };
 
 /// A checked call with its kernel chosen. Immutable, cheap to copy, and usable from any thread.

@@ -18,4 +18,9 @@ struct PartialResult {
 void merge(std::span<const PartialResult> parts, const PartialResult& result,
            const Execution& execution = {});
 
+/// Writes the gradients of one of the parts that were merged into `result`.
+void merge_backward(const PartialResult& part, const PartialResult& result,
+                    const PartialResult& d_result, const PartialResult& d_part,
+                    const Execution& execution = {});
+
 }  // namespace tilewise

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tilewise/attention.hpp>
+#include <tilewise/backward.hpp>
 #include <tilewise/error.hpp>
 #include <tilewise/execution.hpp>
 #include <tilewise/merge.hpp>

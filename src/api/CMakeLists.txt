@@ -1,1 +1,2 @@
-target_sources(tilewise PRIVATE attention.cpp diagnostics.cpp merge.cpp tensor.cpp)
+target_sources(tilewise PRIVATE
+  attention.cpp backward.cpp diagnostics.cpp merge.cpp run_checks.cpp tensor.cpp)

@@ -19,4 +19,18 @@ void merge(std::span<const PartialResult> parts, const PartialResult& result,
   }
 }
 
+void merge_backward(const PartialResult& part, const PartialResult& result,
+                    const PartialResult& d_result, const PartialResult& d_part,
+                    const Execution& execution) {
+  const core::MergeBackwardProblem problem = problem::check(part, result, d_result, d_part);
+  if (problem.forward.has_no_rows()) {
+    return;
+  }
+  if (result.out.device.kind == DeviceKind::Cpu) {
+    cpu::merge_backward(problem, execution);
+  } else {
+    cuda::merge_backward(problem, result.out.device.index, execution);
+  }
+}
+
 }  // namespace tilewise

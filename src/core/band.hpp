@@ -21,6 +21,13 @@ struct Band {
     return {clamped(center - left, 0, sequence.keys),
             clamped(center + right + 1, 0, sequence.keys)};
   }
+
+  // The transpose of `keys`, for a key inside the sequence.
+  [[nodiscard]] TILEWISE_INLINE constexpr Range queries(const Sequence& sequence, int key) const {
+    const int center = key - diagonal(sequence, 0);
+    return {clamped(center - right, 0, sequence.queries),
+            clamped(center + left + 1, 0, sequence.queries)};
+  }
 };
 
 }  // namespace tilewise::core

@@ -45,6 +45,18 @@ TILEWISE_INLINE constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// Host arrays may start at any byte; a GPU's never do.
+template <class T>
+TILEWISE_INLINE T load_unaligned(const void* address) {
+#ifdef __CUDACC_RTC__
+  return *static_cast<const T*>(address);
+#else
+  T value;
+  __builtin_memcpy(&value, address, sizeof(T));
+  return value;
+#endif
+}
+
 // Half-open; empty when end <= begin.
 struct Range {
   int begin = 0;

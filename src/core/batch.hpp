@@ -11,8 +11,9 @@ struct IndexArray {
   bool wide = false;
 
   [[nodiscard]] TILEWISE_INLINE i64 operator[](i64 index) const {
-    return wide ? static_cast<const i64*>(data)[index * stride]
-                : static_cast<const int*>(data)[index * stride];
+    const char* bytes = static_cast<const char*>(data);
+    return wide ? load_unaligned<i64>(bytes + index * stride * 8)
+                : load_unaligned<int>(bytes + index * stride * 4);
   }
 
   [[nodiscard]] TILEWISE_INLINE int bounded(i64 index, int low, int high) const {

@@ -1,6 +1,7 @@
 // The built-in parts of a variant; see variant.hpp for the hooks.
 #pragma once
 
+#include "core/philox.hpp"
 #include "core/variant.hpp"
 
 namespace tilewise::core {
@@ -17,6 +18,13 @@ struct Softcap {
                                                           const Cell<Math>& /*cell*/) const {
     using Scalar = typename Math::Scalar;
     return cap.as<Scalar>() * Math::tanh(value * inverse_cap.as<Scalar>());
+  }
+
+  template <class Math>
+  [[nodiscard]] TILEWISE_INLINE typename Math::Real score_gradient(
+      typename Math::Real gradient, typename Math::Real value, const Cell<Math>& /*cell*/) const {
+    const auto saturation = Math::tanh(value * inverse_cap.as<typename Math::Scalar>());
+    return gradient * (1 - saturation * saturation);
   }
 };
 
@@ -36,6 +44,12 @@ struct Alibi {
                                                           const Cell<Math>& cell) const {
     return value - cell.row_term * Math::abs(cell.distance);
   }
+
+  template <class Math>
+  [[nodiscard]] TILEWISE_INLINE typename Math::Real row_term_gradient(typename Math::Real gradient,
+                                                                      const Cell<Math>& cell) const {
+    return -gradient * Math::abs(cell.distance);
+  }
 };
 
 struct Bias {
@@ -48,6 +62,12 @@ struct Bias {
   [[nodiscard]] TILEWISE_INLINE typename Math::Real score(typename Math::Real value,
                                                           const Cell<Math>& cell) const {
     return value + cell.operand;
+  }
+
+  template <class Math>
+  [[nodiscard]] TILEWISE_INLINE typename Math::Real operand_gradient(
+      typename Math::Real gradient, const Cell<Math>& /*cell*/) const {
+    return gradient;
   }
 };
 
@@ -75,9 +95,41 @@ struct Sinks {
   }
 };
 
+struct Dropout {
+  static constexpr const char* kName = "Dropout";
+  const void* seed = nullptr;  // 64 bits
+  Constant gain;
+  u32 threshold = 0;  // at most 65,535
+
+  [[nodiscard]] TILEWISE_INLINE bool enabled() const { return seed != nullptr; }
+
+  [[nodiscard]] TILEWISE_INLINE RandomStream random_stream(int batch, int head) const {
+    return RandomStream::of(load_unaligned<u64>(seed), batch, head);
+  }
+};
+
+// Where the gradient of a part's tensor goes: its row term, operand or extra logit. It is summed
+// over each dimension whose stride is 0, and null when not wanted.
+template <class Part>
+struct GradientOf {
+  Strided destination;
+};
+
 // The parameters of all parts, which apply in the order given.
 template <class... Parts>
 struct PartList : Parts... {
+  struct Gradients : GradientOf<Parts>... {
+    template <class Part>
+    [[nodiscard]] TILEWISE_INLINE const Strided& of() const {
+      return GradientOf<Part>::destination;
+    }
+
+    template <class Part>
+    [[nodiscard]] TILEWISE_INLINE Strided& of() {
+      return GradientOf<Part>::destination;
+    }
+  };
+
   template <class Part>
   [[nodiscard]] TILEWISE_INLINE const Part& get() const {
     return *this;
@@ -94,6 +146,6 @@ struct PartList : Parts... {
   }
 };
 
-using Features = PartList<Softcap, Alibi, Bias, Mask, Sinks>;
+using Features = PartList<Softcap, Alibi, Bias, Mask, Sinks, Dropout>;
 
 }  // namespace tilewise::core

@@ -16,6 +16,9 @@ struct AttentionProblem {
   Band band;
   Strided q, k, v, out;
   Strided lse;  // null when not wanted
+  // For backward; null when not wanted. A row's RowStatistics with its extra logit included and
+  // dropout ignored: the maximum in column 0 and the sum in column 1.
+  Strided state;
   Features features;
 
   [[nodiscard]] TILEWISE_INLINE int group_size() const { return heads / kv_heads; }
@@ -24,6 +27,16 @@ struct AttentionProblem {
   [[nodiscard]] TILEWISE_INLINE bool has_no_rows() const {
     return batch.sequences == 0 || batch.q_rows == 0 || heads == 0;
   }
+};
+
+// Back ends are handed these whatever their sizes: keys that no query sees still get a gradient.
+struct BackwardProblem {
+  AttentionProblem forward;
+  Strided d_out;
+  Strided d_lse;       // null stands for zero
+  Strided dq, dk, dv;  // null when not wanted
+  Features::Gradients d_features;
+  bool deterministic = false;
 };
 
 struct Partial {
@@ -44,6 +57,11 @@ struct MergeProblem {
   [[nodiscard]] TILEWISE_INLINE bool has_no_rows() const {
     return batches == 0 || rows == 0 || heads == 0;
   }
+};
+
+struct MergeBackwardProblem {
+  MergeProblem forward;
+  Partial part, d_result, d_part;
 };
 
 }  // namespace tilewise::core

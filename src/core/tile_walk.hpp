@@ -21,16 +21,27 @@ struct TileWalk {
   }
 };
 
-// `queries` is not empty and lies inside the sequence.
-TILEWISE_INLINE constexpr TileWalk walk_keys(const Band& band, const Sequence& sequence,
-                                             Range queries, int tile_size) {
-  const Range first = band.keys(sequence, queries.begin);
-  const Range last = band.keys(sequence, queries.end - 1);
+// For a block whose first and last rows see these ranges of the other side.
+TILEWISE_INLINE constexpr TileWalk walk_between(Range first, Range last, int tile_size) {
   if (last.end <= first.begin) {
     return {};
   }
   return {{first.begin / tile_size, ceil_div(last.end, tile_size)},
           {ceil_div(last.begin, tile_size), first.end / tile_size}};
+}
+
+// `queries` is not empty and lies inside the sequence.
+TILEWISE_INLINE constexpr TileWalk walk_keys(const Band& band, const Sequence& sequence,
+                                             Range queries, int tile_size) {
+  return walk_between(band.keys(sequence, queries.begin), band.keys(sequence, queries.end - 1),
+                      tile_size);
+}
+
+// The transposed walk: the query tiles that a block of keys visits.
+TILEWISE_INLINE constexpr TileWalk walk_queries(const Band& band, const Sequence& sequence,
+                                                Range keys, int tile_size) {
+  return walk_between(band.queries(sequence, keys.begin), band.queries(sequence, keys.end - 1),
+                      tile_size);
 }
 
 }  // namespace tilewise::core

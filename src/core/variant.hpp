@@ -5,6 +5,14 @@
 //   row_term(batch, head)       a scalar found once a row, which comes back as cell.row_term
 //   extra_logit(batch, head)    one more term in the softmax denominator
 //   a member named `operand`    a dense tensor, loaded a tile at a time into cell.operand
+//   random_stream(batch, head)  after the softmax, zeroes each weight whose 16 random bits are
+//                               below the part's `threshold`, and scales the rest by its `gain`
+//
+// Going backward, g is the gradient of what `score` returned for s.
+//
+//   score_gradient(g, s, cell)  the gradient of s; g itself when the hook is missing
+//   row_term_gradient(g, cell)  this score's share of the row term's gradient
+//   operand_gradient(g, cell)   the gradient of cell.operand
 //
 // Hooks are templates over a back end's Math, which supplies the types Scalar and Real (a scalar
 // on the GPU, a vector of them on the CPU), tanh(Real), abs(Real), exp(Scalar), log(Scalar) and
@@ -60,6 +68,26 @@ concept HasRowTerm = requires(const Part& part) {
 template <class Part, class Math>
 concept HasExtraLogit = requires(const Part& part) {
   part.template extra_logit<Math>(0, 0);
+};
+
+template <class Part, class Math>
+concept HasScoreGradient = requires(const Part& part, const Cell<Math>& cell) {
+  part.score_gradient(cell.operand, cell.operand, cell);
+};
+
+template <class Part, class Math>
+concept HasRowTermGradient = requires(const Part& part, const Cell<Math>& cell) {
+  part.row_term_gradient(cell.operand, cell);
+};
+
+template <class Part, class Math>
+concept HasOperandGradient = requires(const Part& part, const Cell<Math>& cell) {
+  part.operand_gradient(cell.operand, cell);
+};
+
+template <class Part>
+concept DropsWeights = requires(const Part& part) {
+  part.random_stream(0, 0);
 };
 
 template <class Part>

@@ -22,6 +22,10 @@ std::vector<InstructionSetStatus> instruction_sets();
 
 void forward(const core::AttentionProblem& problem, const Execution& execution);
 
+void backward(const core::BackwardProblem& problem, const Execution& execution);
+
+void merge_backward(const core::MergeBackwardProblem& problem, const Execution& execution);
+
 void merge(const core::MergeProblem& problem, std::span<const core::Partial> parts,
            const Execution& execution);
 

@@ -1,5 +1,6 @@
 add_subdirectory(driver)
 target_sources(tilewise PRIVATE
+  launch/backward.cpp
   launch/devices.cpp
   launch/forward.cpp
   launch/forward_choice.cpp

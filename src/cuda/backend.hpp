@@ -40,6 +40,23 @@ class ForwardPlan {
   std::shared_ptr<const State> state_;
 };
 
+class BackwardPlan {
+ public:
+  BackwardPlan(const core::BackwardProblem& problem, int device);
+
+  [[nodiscard]] std::size_t workspace_bytes() const;
+
+  // `problem` differs from the planned one only in its addresses.
+  void run(const core::BackwardProblem& problem, const Execution& execution) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+void merge_backward(const core::MergeBackwardProblem& problem, int device,
+                    const Execution& execution);
+
 void merge(const core::MergeProblem& problem, std::span<const core::Partial> parts, int device,
            const Execution& execution);
 

@@ -1,1 +1,1 @@
-target_sources(tilewise PRIVATE argument.cpp attention.cpp lengths.cpp merge.cpp overrides.cpp)
+target_sources(tilewise PRIVATE argument.cpp attention.cpp backward.cpp lengths.cpp merge.cpp overrides.cpp)

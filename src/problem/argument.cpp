@@ -20,6 +20,14 @@ bool has_elements(const TensorView& view) {
   return std::ranges::none_of(shape_of(view), [](std::int64_t size) { return size == 0; });
 }
 
+std::string layout_of(const std::optional<TensorView>& view) {
+  if (!view) {
+    return "not given";
+  }
+  return std::string(name_of(view->dtype)) + " of shape " + list_of(shape_of(*view)) +
+         " and strides " + list_of(strides_of(*view));
+}
+
 // Each position counts from the last dimension, which is 1; 0 stands for a missing one.
 core::Strided strided(const TensorView& view, int batch, int head, int row, int column) {
   const auto stride = [&](int position) {
@@ -121,6 +129,14 @@ const Argument& Argument::has_shape(const ExpectedShape& expected) const {
   return *this;
 }
 
+const Argument& Argument::is_like(std::string_view other_name, const TensorView& other) const {
+  if (!std::ranges::equal(shape_of(view_), shape_of(other))) {
+    fail(name_, " has shape ", list_of(shape_of(view_)), "; expected ", list_of(shape_of(other)),
+         ", the shape of ", other_name);
+  }
+  return has_type_of(other_name, other);
+}
+
 const Argument& Argument::broadcasts_to(const ExpectedShape& expected) const {
   bool fits = true;
   for (int position = 1; fits && position <= view_.rank; ++position) {
@@ -144,6 +160,20 @@ const Argument& Argument::is_writable() const {
     }
   }
   return *this;
+}
+
+void check_layout(std::string_view name, const std::optional<TensorView>& given,
+                  const std::optional<TensorView>& planned, Device device) {
+  bool same = !given && !planned;
+  if (given) {
+    const Argument well_formed(name, *given, device);
+    same = planned && given->dtype == planned->dtype &&
+           std::ranges::equal(shape_of(*given), shape_of(*planned)) &&
+           std::ranges::equal(strides_of(*given), strides_of(*planned));
+  }
+  if (!same) {
+    fail(name, " is ", layout_of(given), ", but was ", layout_of(planned), " in the plan");
+  }
 }
 
 core::Strided rows_then_heads(const TensorView& view) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <span>
 #include <sstream>
 #include <string>
@@ -59,6 +60,7 @@ class Argument {
   const Argument& is_floating() const;
   const Argument& has_type_of(std::string_view other_name, const TensorView& other) const;
   const Argument& has_shape(const ExpectedShape& expected) const;
+  const Argument& is_like(std::string_view other_name, const TensorView& other) const;
   const Argument& broadcasts_to(const ExpectedShape& expected) const;
   const Argument& is_writable() const;
 
@@ -66,6 +68,10 @@ class Argument {
   std::string_view name_;
   const TensorView& view_;
 };
+
+// Checks that a tensor given to `run` differs from the planned one only in its address.
+void check_layout(std::string_view name, const std::optional<TensorView>& given,
+                  const std::optional<TensorView>& planned, Device device);
 
 // The layouts of the public API, as kernels see them.
 core::Strided rows_then_heads(const TensorView& view);  // (batch, rows, heads, dim)

@@ -10,6 +10,18 @@
 namespace tilewise::problem {
 namespace {
 
+constexpr std::array kOptionalTensors = {
+    std::pair("lse", &AttentionTensors::lse),
+    std::pair("q_offsets", &AttentionTensors::q_offsets),
+    std::pair("k_offsets", &AttentionTensors::k_offsets),
+    std::pair("key_lengths", &AttentionTensors::key_lengths),
+    std::pair("bias", &AttentionTensors::bias),
+    std::pair("mask", &AttentionTensors::mask),
+    std::pair("alibi_slopes", &AttentionTensors::alibi_slopes),
+    std::pair("sinks", &AttentionTensors::sinks),
+    std::pair("dropout_seed", &AttentionTensors::dropout_seed),
+    std::pair("state", &AttentionTensors::state)};
+
 struct Sizes {
   bool packed;
   std::int64_t batch, sequences, queries, keys, heads, kv_heads, head_dim, value_dim;
@@ -26,24 +38,6 @@ Sizes sizes_of(const AttentionTensors& tensors) {
           .kv_heads = size_from_end(tensors.k, 2),
           .head_dim = size_from_end(tensors.q, 1),
           .value_dim = size_from_end(tensors.v, 1)};
-}
-
-// Calls visit(name, tensor of each set) for every tensor; one that is not given is a null pointer.
-template <class Visitor, class... Tensors>
-void for_each_tensor(const Visitor& visit, const Tensors&... sets) {
-  const auto given = [](const std::optional<TensorView>& view) { return view ? &*view : nullptr; };
-  visit("q", &sets.q...);
-  visit("k", &sets.k...);
-  visit("v", &sets.v...);
-  visit("out", &sets.out...);
-  visit("lse", given(sets.lse)...);
-  visit("q_offsets", given(sets.q_offsets)...);
-  visit("k_offsets", given(sets.k_offsets)...);
-  visit("key_lengths", given(sets.key_lengths)...);
-  visit("bias", given(sets.bias)...);
-  visit("mask", given(sets.mask)...);
-  visit("alibi_slopes", given(sets.alibi_slopes)...);
-  visit("sinks", given(sets.sinks)...);
 }
 
 void check_rank(std::string_view name, const TensorView& view, Device device, bool packed) {
@@ -129,6 +123,37 @@ void check_outputs(const AttentionTensors& tensors, const Sizes& sizes) {
         .has_shape({lse_shape, "heads, queries", sizes.packed})
         .is_writable();
   }
+  if (tensors.state) {
+    const std::array state_shape = {sizes.batch, sizes.heads, sizes.queries, std::int64_t{2}};
+    Argument("state", *tensors.state, tensors.q.device)
+        .has_type({lse_type(tensors.q.dtype)})
+        .has_shape({state_shape, "heads, queries, 2", sizes.packed})
+        .is_writable();
+  }
+}
+
+void check_dropout(const AttentionTensors& tensors, double dropout) {
+  if (std::isnan(dropout) || dropout < 0 || dropout > 1) {
+    fail("dropout is ", dropout, "; expected a probability from 0 to 1");
+  }
+  if (!tensors.dropout_seed) {
+    if (dropout > 0) {
+      fail("dropout is ", dropout, ", which needs a dropout_seed");
+    }
+    return;
+  }
+  const TensorView& seed = *tensors.dropout_seed;
+  Argument("dropout_seed", seed, tensors.q.device).has_type({DType::Int64});
+  if (std::ranges::any_of(shape_of(seed), [](std::int64_t size) { return size != 1; })) {
+    fail("dropout_seed has shape ", list_of(shape_of(seed)), "; expected one element");
+  }
+}
+
+// Each weight draws 16 bits, so the probability is rounded to a multiple of 2^-16.
+core::Dropout dropout_of(const TensorView& seed, double probability) {
+  return {.seed = seed.data,
+          .gain = core::Constant::of(probability < 1 ? 1 / (1 - probability) : 0),
+          .threshold = static_cast<core::u32>(std::min(std::lround(probability * 65536), 65535L))};
 }
 
 void check_feature_tensors(const AttentionTensors& tensors, const Sizes& sizes) {
@@ -179,14 +204,6 @@ void check_options(const AttentionOptions& options, DType dtype) {
   }
 }
 
-std::string layout_of(const TensorView* view) {
-  if (view == nullptr) {
-    return "not given";
-  }
-  return std::string(name_of(view->dtype)) + " of shape " + list_of(shape_of(*view)) +
-         " and strides " + list_of(strides_of(*view));
-}
-
 core::IndexArray index_array(const std::optional<TensorView>& view) {
   if (!view) {
     return {};
@@ -222,6 +239,9 @@ core::Features features_of(const AttentionTensors& tensors, const AttentionOptio
   if (tensors.sinks) {
     features.get<core::Sinks>() = {per_head(*tensors.sinks)};
   }
+  if (options.dropout > 0 && tensors.dropout_seed) {
+    features.get<core::Dropout>() = dropout_of(*tensors.dropout_seed, options.dropout);
+  }
   return features;
 }
 
@@ -238,22 +258,18 @@ void check(const AttentionTensors& tensors, const AttentionOptions& options) {
   check_outputs(tensors, sizes);
   check_feature_tensors(tensors, sizes);
   check_options(options, tensors.q.dtype);
+  check_dropout(tensors, options.dropout);
 }
 
 void check_as_planned(const AttentionTensors& tensors, const AttentionTensors& planned) {
-  const auto compare = [&](std::string_view name, const TensorView* given, const TensorView* kept) {
-    bool same = given == nullptr && kept == nullptr;
-    if (given != nullptr) {
-      const Argument well_formed(name, *given, planned.q.device);
-      same = kept != nullptr && given->dtype == kept->dtype &&
-             std::ranges::equal(shape_of(*given), shape_of(*kept)) &&
-             std::ranges::equal(strides_of(*given), strides_of(*kept));
-    }
-    if (!same) {
-      fail(name, " is ", layout_of(given), ", but was ", layout_of(kept), " in the plan");
-    }
-  };
-  for_each_tensor(compare, tensors, planned);
+  const Device device = planned.q.device;
+  check_layout("q", tensors.q, planned.q, device);
+  check_layout("k", tensors.k, planned.k, device);
+  check_layout("v", tensors.v, planned.v, device);
+  check_layout("out", tensors.out, planned.out, device);
+  for (const auto& [name, member] : kOptionalTensors) {
+    check_layout(name, tensors.*member, planned.*member, device);
+  }
 }
 
 core::AttentionProblem lower(const AttentionTensors& tensors, const AttentionOptions& options) {
@@ -276,6 +292,7 @@ core::AttentionProblem lower(const AttentionTensors& tensors, const AttentionOpt
           .v = rows_then_heads(tensors.v),
           .out = rows_then_heads(tensors.out),
           .lse = tensors.lse ? heads_then_rows(*tensors.lse) : core::Strided{},
+          .state = tensors.state ? score_shaped(*tensors.state) : core::Strided{},
           .features = features_of(tensors, options)};
 }
 

@@ -54,4 +54,15 @@ CheckedMerge check(std::span<const PartialResult> parts, const PartialResult& re
   return checked;
 }
 
+core::MergeBackwardProblem check(const PartialResult& part, const PartialResult& result,
+                                 const PartialResult& d_result, const PartialResult& d_part) {
+  const CheckedMerge forward = check({&part, 1}, result);
+  const core::MergeBackwardProblem problem = {forward.problem, forward.parts.front(),
+                                              check_part("d_result", d_result, part.out),
+                                              check_part("d_part", d_part, part.out)};
+  Argument("d_part's out", d_part.out, part.out.device).is_writable();
+  Argument("d_part's lse", d_part.lse, part.out.device).is_writable();
+  return problem;
+}
+
 }  // namespace tilewise::problem

@@ -16,4 +16,7 @@ struct CheckedMerge {
 
 CheckedMerge check(std::span<const PartialResult> parts, const PartialResult& result);
 
+core::MergeBackwardProblem check(const PartialResult& part, const PartialResult& result,
+                                 const PartialResult& d_result, const PartialResult& d_part);
+
 }  // namespace tilewise::problem
