@@ -22,15 +22,15 @@ struct Bf16Pairs {
 
   static const u32* as_words(const float* scalars) { return reinterpret_cast<const u32*>(scalars); }
 
-  // Packs lines 2i and 2i + 1 into line i. Q and V were BF16, so only weights are rounded; a NaN
-  // that this may lose among them has already reached the row's sum.
-  static void pack_lines(float* lines, int count, int size, int stride) {
+  // Packs lines 2i and 2i + 1 into line i of `to`. Q and V were BF16, so only weights are rounded;
+  // a NaN that this may lose among them has already reached the row's sum.
+  static void pack_lines(const float* lines, int count, int size, int stride, float* to) {
     for (int line = 0; line < count / 2; ++line) {
       const u32* even = as_words(lines) + 2 * line * stride;
       for (int at = 0; at < size; at += kLanes<u32>) {
         const Vector<u32> low = load(even + at) + 0x8000;
         const Vector<u32> high = load(even + stride + at) + 0x8000;
-        store(lines + line * stride + at, low >> 16 | (high & 0xffff0000));
+        store(to + line * stride + at, low >> 16 | (high & 0xffff0000));
       }
     }
   }

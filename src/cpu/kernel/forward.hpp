@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/tile_walk.hpp"
+#include "cpu/kernel/prefetcher.hpp"
 #include "cpu/kernel/results.hpp"
 #include "cpu/kernel/scratch.hpp"
 
@@ -24,21 +25,21 @@ class BlockForward {
 
   void run() {
     for (int index = 0; index < panel_count_; ++index) {
-      start_panel(index);
+      lay_out_panel(index);
     }
     const Range tiles = walk();
-    locate(tiles, tiles.begin);
+    const KeyTile<Scalar>* current = &locate(tiles, tiles.begin);
+    layout_.load_keys(*current, current->keys);
     for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const KeyTile& current = scratch_.tiles[tile % 2];
-      layout_.load_tile(current);
-      Prefetcher prefetcher(problem_, locate(tiles, tile + 1),
-                            panel_count_ * layout_.prefetch_steps(first(), current.keys.size()));
-      for (int index = 0; index < panel_count_; ++index) {
-        attend(scratch_.panels[index], current.keys, prefetcher);
-      }
+      const KeyTile<Scalar>& next = locate(tiles, tile + 1);
+      visit_tile(*current, next);
+      current = &next;
     }
     for (int index = 0; index < panel_count_; ++index) {
-      finish_panel(scratch_.panels[index]);
+      if (PanelState<Scalar>& state = scratch_.panels[index]; !state.started) {  // it sees no key
+        start_panel(state);
+        finish_panel(state);
+      }
     }
   }
 
@@ -48,25 +49,27 @@ class BlockForward {
     return scratch_.panels[panel_count_ - 1].panel;
   }
 
-  void start_panel(int index) {
+  void lay_out_panel(int index) {
     const int first_row = index * kPanelRows<Scalar>;
     const int rows = lesser(block_.rows - first_row, kPanelRows<Scalar>);
     PanelState<Scalar>& state = scratch_.panels[index];
-    Panel<Scalar>& panel = state.panel;
-    panel.assign(problem_, sequence_, block_, first_row, rows, Layout::width_for(rows));
-    state.softmax.reset();
-    variant_.find_row_terms(block_.sequence, panel, state.row_terms);
+    state.panel.assign(problem_, sequence_, block_, first_row, rows, Layout::width_for(rows));
     state.queries = scratch_.queries + first_row * padded(problem_.head_dim);
     state.outputs = scratch_.outputs + first_row * padded(problem_.value_dim);
-    fill_zero(state.outputs, panel.width * padded(problem_.value_dim));
+    state.started = false;
+  }
 
-    Address addresses[kPanelRows<Scalar>];
-    for (int row = 0; row < panel.width; ++row) {
-      const RowPlace place = panel.places[row];
-      addresses[row] = address_of(problem_.q, problem_.q.index(block_.sequence, place.head,
-                                                               sequence_.q_start + place.query));
-    }
-    layout_.load_queries({problem_.q, addresses, panel.width, problem_.head_dim}, state);
+  [[nodiscard]] PanelRows<Scalar> rows_of(const core::Strided& tensor,
+                                          const Panel<Scalar>& panel) const {
+    return {tensor, panel, tensor.index(block_.sequence, 0, sequence_.q_start)};
+  }
+
+  void start_panel(PanelState<Scalar>& state) {
+    state.started = true;
+    state.softmax.reset();
+    variant_.find_row_terms(block_.sequence, state.panel, state.row_terms);
+    fill_zero(state.outputs, state.panel.width * padded(problem_.value_dim));
+    layout_.load_queries(rows_of(problem_.q, state.panel).list(problem_.head_dim), state);
   }
 
   // Splits share out the whole sequence's tiles, so that a row's shares are the same in any block.
@@ -91,30 +94,76 @@ class BlockForward {
                               : Range{common.begin / step * step, round_up(common.end, step)};
   }
 
-  const KeyTile& locate(Range tiles, int tile) {
+  const KeyTile<Scalar>& locate(Range tiles, int tile) {
     const int size = call_.tiling.tile_keys;
     const Range wanted{first().seen_by_any.begin, last().seen_by_any.end};
-    KeyTile& located = scratch_.tiles[tile % 2];
+    KeyTile<Scalar>& located = scratch_.tiles[tile % 2];
     located.keys = tiles.contains(tile) ? trim({tile * size, (tile + 1) * size}, wanted) : Range{};
+    // A lone panel is done with one copy before the next is made, so it can use the same memory.
+    const int first_slot = panel_count_ == 1 ? 0 : tile % 2 * size;
+    located.k_copy = scratch_.keys + first_slot * scratch_.key_stride;
+    located.v_copy = scratch_.values + first_slot * scratch_.value_stride;
     locate_keys(problem_, block_, sequence_, wanted, located);
     return located;
   }
 
-  void attend(PanelState<Scalar>& state, Range tile_keys, Prefetcher& prefetcher) {
-    const Range keys = trim(tile_keys, state.panel.seen_by_any);
-    if (keys.size() == 0) {
-      return;
+  // They are consecutive, as the band only moves forwards.
+  [[nodiscard]] Range panels_that_see(Range keys) const {
+    Range found{panel_count_, 0};
+    for (int index = 0; index < panel_count_; ++index) {
+      if (overlap(keys, scratch_.panels[index].panel.seen_by_any).size() > 0) {
+        found = {lesser(found.begin, index), index + 1};
+      }
     }
+    return found;
+  }
+
+  // Memory traffic hides behind arithmetic: each panel's turn prefetches what is touched right
+  // after it, which is a share of the next tile, and perhaps its outputs or the next queries.
+  void visit_tile(const KeyTile<Scalar>& current, const KeyTile<Scalar>& next) {
+    const Range panels = panels_that_see(current.keys);
+    const int share_size = round_up(ceil_div(next.keys.size(), panels.size()), 2);
+    Range share{next.keys.begin, next.keys.begin};
+    for (int index = panels.begin; index < panels.end; ++index) {
+      PanelState<Scalar>& state = scratch_.panels[index];
+      const bool finishes = overlap(next.keys, state.panel.seen_by_any).size() == 0;
+      share = {share.end, lesser(share.end + share_size, next.keys.end)};
+
+      Prefetcher prefetcher;
+      prefetcher.add(next.key_rows(problem_, share));
+      prefetcher.add(next.value_rows(problem_, share));
+      if (finishes) {
+        prefetcher.add(rows_of(problem_.out, state.panel).list(problem_.value_dim));
+      }
+      if (index + 1 < panels.end && !scratch_.panels[index + 1].started) {
+        prefetcher.add(
+            rows_of(problem_.q, scratch_.panels[index + 1].panel).list(problem_.head_dim));
+      }
+
+      if (!state.started) {
+        start_panel(state);
+      }
+      attend(state, current, prefetcher);
+      if (finishes) {
+        finish_panel(state);
+      }
+      layout_.load_keys(next, share);
+    }
+  }
+
+  void attend(PanelState<Scalar>& state, const KeyTile<Scalar>& source, Prefetcher& prefetcher) {
+    const Range keys = trim(source.keys, state.panel.seen_by_any);
+    prefetcher.spread_over(layout_.prefetch_steps(state.panel, keys.size()));
     const ScoreTile<Scalar> tile{state.panel, scratch_.scores, keys.begin, keys.size()};
     alignas(kCacheLine) Scalar rescale[kPanelRows<Scalar>];
-    layout_.score(state, tile, prefetcher);
+    layout_.score(state, source, tile, prefetcher);
     variant_.transform({block_.sequence, sequence_, scratch_.operand, scratch_.staging}, tile,
                        state.row_terms);
     if (overlap(keys, state.panel.seen_by_all).size() < keys.size()) {
       hide_outside_band(tile);
     }
     state.softmax.update(tile, rescale);
-    layout_.accumulate(state, tile, rescale, prefetcher);
+    layout_.accumulate(state, source, tile, rescale, prefetcher);
   }
 
   void finish_panel(const PanelState<Scalar>& state) const {

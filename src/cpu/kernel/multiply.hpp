@@ -26,12 +26,31 @@ struct MultiplyAdd {
   }
 };
 
+template <class Arithmetic, int Rows, int Vectors>
+TILEWISE_INLINE void multiply_step(Vector<typename Arithmetic::Scalar> (&sums)[Rows][Vectors],
+                                   const typename Arithmetic::Word* a, i64 a_row_stride,
+                                   const typename Arithmetic::Word* b) {
+  using Word = typename Arithmetic::Word;
+  Vector<Word> line[Vectors];
+  TILEWISE_UNROLL
+  for (int vector = 0; vector < Vectors; ++vector) {
+    line[vector] = load(b + vector * kLanes<Word>);
+  }
+  TILEWISE_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const Vector<Word> factor = splat(load_as<Word>(a + row * a_row_stride));
+    TILEWISE_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      sums[row][vector] = Arithmetic::step(sums[row][vector], factor, line[vector]);
+    }
+  }
+}
+
 // Sums a[row][step] * b[step][vector] over the steps, in Rows x Vectors registers, and hands each
-// sum to finish(row, vector, sum).
-template <class Arithmetic, int Rows, int Vectors, class Finish>
+// sum to finish(row, vector, sum). The steps are a positive multiple of Unroll.
+template <class Arithmetic, int Rows, int Vectors, int Unroll = 1, class Finish>
 TILEWISE_INLINE void multiply(const Operands<typename Arithmetic::Word>& operands,
                               const Finish& finish) {
-  using Word = typename Arithmetic::Word;
   Vector<typename Arithmetic::Scalar> sums[Rows][Vectors];
   TILEWISE_UNROLL
   for (int row = 0; row < Rows; ++row) {
@@ -40,26 +59,15 @@ TILEWISE_INLINE void multiply(const Operands<typename Arithmetic::Word>& operand
       sums[row][vector] = splat(typename Arithmetic::Scalar{});
     }
   }
-  const Word* a = operands.a;
-  const Word* b = operands.b;
-  int steps = operands.steps;
+  const auto* a = operands.a;
+  const auto* b = operands.b;
+  const auto* const b_end = b + operands.steps * operands.b_step;
   do {
-    Vector<Word> line[Vectors];
     TILEWISE_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) {
-      line[vector] = load(b + vector * kLanes<Word>);
+    for (int step = 0; step < Unroll; ++step, a += operands.a_step, b += operands.b_step) {
+      multiply_step<Arithmetic>(sums, a, operands.a_row_stride, b);
     }
-    TILEWISE_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      const Vector<Word> factor = splat(load_as<Word>(a + row * operands.a_row_stride));
-      TILEWISE_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) {
-        sums[row][vector] = Arithmetic::step(sums[row][vector], factor, line[vector]);
-      }
-    }
-    a += operands.a_step;
-    b += operands.b_step;
-  } while (--steps > 0);
+  } while (b != b_end);
   TILEWISE_UNROLL
   for (int row = 0; row < Rows; ++row) {
     TILEWISE_UNROLL

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernel/multiply.hpp"
+#include "cpu/kernel/prefetcher.hpp"
 #include "cpu/kernel/scale.hpp"
 #include "cpu/kernel/scratch.hpp"
 
@@ -36,23 +37,26 @@ class NarrowLayout {
     scale_.apply_to_queries(state.queries, padded(rows.columns) * rows.count);
   }
 
-  void load_tile(const KeyTile& tile) {
-    first_key_ = tile.keys.begin;
-    read_rows(tile.key_rows(problem_), scratch_.keys, scratch_.key_stride);
-    read_rows(tile.value_rows(problem_), scratch_.values, scratch_.value_stride);
+  void load_keys(const KeyTile<Scalar>& tile, Range part) const {
+    const int first = part.begin - tile.keys.begin;
+    read_rows(tile.key_rows(problem_, part), tile.k_copy + first * scratch_.key_stride,
+              scratch_.key_stride);
+    read_rows(tile.value_rows(problem_, part), tile.v_copy + first * scratch_.value_stride,
+              scratch_.value_stride);
   }
 
-  void score(const PanelState<Scalar>& state, const ScoreTile<Scalar>& tile,
-             Prefetcher& prefetcher) const {
-    with_width(tile.panel, [&](auto width) { score<width()>(state, tile, prefetcher); });
+  void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+             const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
+    with_width(tile.panel, [&](auto width) { score<width()>(state, source, tile, prefetcher); });
   }
 
-  void accumulate(const PanelState<Scalar>& state, const ScoreTile<Scalar>& weights,
-                  const Scalar* rescale, Prefetcher& /*prefetcher*/) const {
+  void accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+                  const ScoreTile<Scalar>& weights, const Scalar* rescale,
+                  Prefetcher& /*prefetcher*/) const {
     with_width(weights.panel, [&](auto width) {
       constexpr int kVectors = lesser(4, kRegisters / 2 / width());
-      const int done = accumulate<width(), kVectors>(state, weights, rescale, 0);
-      accumulate<width(), 1>(state, weights, rescale, done);
+      const int done = accumulate<width(), kVectors>(state, source, weights, rescale, 0);
+      accumulate<width(), 1>(state, source, weights, rescale, done);
     });
   }
 
@@ -72,12 +76,12 @@ class NarrowLayout {
   }
 
   template <int Width>
-  [[gnu::noinline]] void score(const PanelState<Scalar>& state, const ScoreTile<Scalar>& tile,
-                               Prefetcher& prefetcher) const {
+  [[gnu::noinline]] void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+                               const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
     constexpr int kKeys = kLanes<Scalar> / Width;
     const i64 stride = scratch_.key_stride;
     const int columns = padded(problem_.head_dim);
-    const Scalar* keys = scratch_.keys + (tile.first_key - first_key_) * stride;
+    const Scalar* keys = source.k_copy + (tile.first_key - source.keys.begin) * stride;
     for (int first = 0; first < tile.keys; first += kKeys, keys += kKeys * stride) {
       prefetcher.step();
       Vector<Scalar> sums[kLanes<Scalar>] = {};
@@ -94,12 +98,12 @@ class NarrowLayout {
 
   // Goes as far as whole groups of vectors reach, and returns the column there.
   template <int Width, int Vectors>
-  [[gnu::noinline]] int accumulate(const PanelState<Scalar>& state,
+  [[gnu::noinline]] int accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
                                    const ScoreTile<Scalar>& weights, const Scalar* rescale,
                                    int column) const {
     const i64 stride = scratch_.value_stride;
     const int columns = padded(problem_.value_dim);
-    const Scalar* values = scratch_.values + (weights.first_key - first_key_) * stride;
+    const Scalar* values = source.v_copy + (weights.first_key - source.keys.begin) * stride;
     for (; column + Vectors * kLanes<Scalar> <= columns; column += Vectors * kLanes<Scalar>) {
       Scalar* const outputs = state.outputs + column;
       multiply<MultiplyAdd<Scalar>, Width, Vectors>(
@@ -115,7 +119,6 @@ class NarrowLayout {
   const core::AttentionProblem& problem_;
   const Scratch<Scalar>& scratch_;
   SplitScale<Scalar> scale_;
-  int first_key_ = 0;
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

@@ -76,6 +76,29 @@ struct alignas(kCacheLine) Panel {
   }
 };
 
+// Where a panel's rows lie in a tensor that has heads and queries. `origin` is the index of head 0
+// and the sequence's first query.
+template <class Scalar>
+class PanelRows {
+ public:
+  PanelRows(const core::Strided& tensor, const Panel<Scalar>& panel, i64 origin)
+      : tensor_(tensor), count_(panel.width) {
+    const i64 size = core::size_of(tensor.type);
+    const Address start = address_of(tensor, origin);
+    for (int row = 0; row < count_; ++row) {
+      addresses_[row] =
+          start + tensor.index(0, panel.places[row].head, panel.places[row].query) * size;
+    }
+  }
+
+  [[nodiscard]] RowList list(int columns) const { return {tensor_, addresses_, count_, columns}; }
+
+ private:
+  const core::Strided& tensor_;
+  int count_;
+  Address addresses_[kPanelRows<Scalar>];
+};
+
 // One panel's scores for some keys of one tile.
 template <class Scalar>
 struct ScoreTile {
@@ -96,7 +119,8 @@ struct ScoreTile {
 // Reads one tensor row for each of the panel's rows, and lays them out as scores are:
 // to[column * width + row]. `staging` holds a vector's worth of rows.
 template <class Scalar>
-void read_transposed(const RowList& rows, int width, Scalar* staging, Scalar* to) {
+void read_transposed(const RowList& rows, Scalar* staging, Scalar* to) {
+  const int width = rows.count;
   constexpr int kStep = kLanes<Scalar>;
   const int stride = padded(rows.columns);
   for (int first = 0; first < width; first += kStep) {

@@ -32,6 +32,7 @@ struct PanelState {
   RowTerms<Scalar> row_terms;
   Scalar* queries;
   Scalar* outputs;
+  bool started;
 };
 
 // One worker's memory for the forward pass. Its size does not depend on sequence lengths.
@@ -41,11 +42,11 @@ struct Scratch {
       : key_stride(scratch_stride<Scalar>(problem.head_dim)),
         value_stride(scratch_stride<Scalar>(problem.value_dim)),
         panels(arena.take<PanelState<Scalar>>(tiling.block_rows / kPanelRows<Scalar>)),
-        tiles(arena.take<KeyTile>(2)),
+        tiles(arena.take<KeyTile<Scalar>>(2)),
         queries(arena.take<Scalar>(tiling.block_rows * padded(problem.head_dim))),
         outputs(arena.take<Scalar>(tiling.block_rows * padded(problem.value_dim))),
-        keys(arena.take<Scalar>(tiling.tile_keys * key_stride)),
-        values(arena.take<Scalar>(tiling.tile_keys * value_stride)),
+        keys(arena.take<Scalar>(2 * tiling.tile_keys * key_stride)),
+        values(arena.take<Scalar>(2 * tiling.tile_keys * value_stride)),
         scores(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),
         operand(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),
         staging(arena.take<Scalar>(kLanes<Scalar> * greater(kMaxTileKeys, core::kMaxHeadDim))) {}
@@ -53,7 +54,7 @@ struct Scratch {
   int key_stride;
   int value_stride;
   PanelState<Scalar>* panels;
-  KeyTile* tiles;  // the current one and the next
+  KeyTile<Scalar>* tiles;  // the current one and the next
   Scalar* queries;
   Scalar* outputs;
   Scalar* keys;

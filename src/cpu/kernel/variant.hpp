@@ -31,18 +31,13 @@ struct HookContext {
 template <class Scalar>
 void read_operand(const core::Strided& operand, const HookContext<Scalar>& context,
                   const ScoreTile<Scalar>& tile) {
-  const Panel<Scalar>& panel = tile.panel;
-  Address addresses[kPanelRows<Scalar>];
-  for (int row = 0; row < panel.width; ++row) {
-    const RowPlace place = panel.places[row];
-    addresses[row] = address_of(
-        operand, operand.index(context.batch, place.head, context.sequence.q_start + place.query,
-                               context.sequence.k_start + tile.first_key));
-  }
+  const core::Sequence& sequence = context.sequence;
+  const PanelRows<Scalar> rows(
+      operand, tile.panel,
+      operand.index(context.batch, 0, sequence.q_start, sequence.k_start + tile.first_key));
   // Past the sequence's end the operand keeps stale values; the band hides those scores.
-  const int columns = lesser(tile.keys, context.sequence.keys - tile.first_key);
-  read_transposed({operand, addresses, panel.width, columns}, panel.width, context.staging,
-                  context.operand);
+  const int columns = lesser(tile.keys, sequence.keys - tile.first_key);
+  read_transposed(rows.list(columns), context.staging, context.operand);
 }
 
 template <class Scalar, class Part>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernel/multiply.hpp"
+#include "cpu/kernel/prefetcher.hpp"
 #include "cpu/kernel/scale.hpp"
 #include "cpu/kernel/scratch.hpp"
 
@@ -19,7 +20,8 @@ struct Unpacked : MultiplyAdd<Scalar> {
 
   static const Scalar* as_words(const Scalar* scalars) { return scalars; }
 
-  static void pack_lines(Scalar* /*lines*/, int /*count*/, int /*size*/, int /*stride*/) {}
+  static void pack_lines(Scalar* /*lines*/, int /*count*/, int /*size*/, int /*stride*/,
+                         Scalar* /*to*/) {}
 };
 
 template <class Packing>
@@ -32,7 +34,9 @@ class WideLayout {
 
   static int width_for(int rows) { return round_up(rows, kLanes<Scalar>); }
 
-  static int key_step(const Panel<Scalar>& /*panel*/) { return kMicroRows; }
+  static int key_step(const Panel<Scalar>& /*panel*/) {
+    return greater(kMicroRows, kUnroll * kPerWord);
+  }
 
   // How often score() and accumulate() together step the prefetcher for a whole tile.
   [[nodiscard]] int prefetch_steps(const Panel<Scalar>& /*panel*/, int keys) const {
@@ -41,30 +45,36 @@ class WideLayout {
 
   void load_queries(const RowList& rows, const PanelState<Scalar>& state) const {
     const int width = state.panel.width;
-    read_transposed(rows, width, scratch_.staging, state.queries);
+    read_transposed(rows, scratch_.staging, state.queries);
     scale_.apply_to_queries(state.queries, padded(rows.columns) * width);
-    Packing::pack_lines(state.queries, padded(rows.columns), width, width);
+    Packing::pack_lines(state.queries, padded(rows.columns), width, width, state.queries);
   }
 
-  void load_tile(const KeyTile& tile) {
-    first_key_ = tile.keys.begin;
-    Packing::read_keys(tile.key_rows(problem_), scratch_.keys, scratch_.key_stride);
-    read_rows(tile.value_rows(problem_), scratch_.values, scratch_.value_stride);
-    Packing::pack_lines(scratch_.values, tile.keys.size(), padded(problem_.value_dim),
-                        scratch_.value_stride);
+  void load_keys(const KeyTile<Scalar>& tile, Range part) const {
+    const int first = part.begin - tile.keys.begin;
+    Packing::read_keys(tile.key_rows(problem_, part), tile.k_copy + first * scratch_.key_stride,
+                       scratch_.key_stride);
+    Scalar* values = tile.v_copy + first * scratch_.value_stride;
+    read_rows(tile.value_rows(problem_, part), values, scratch_.value_stride);
+    Packing::pack_lines(values, part.size(), padded(problem_.value_dim), scratch_.value_stride,
+                        tile.v_copy + first / kPerWord * scratch_.value_stride);
   }
 
-  void score(const PanelState<Scalar>& state, const ScoreTile<Scalar>& tile,
-             Prefetcher& prefetcher) const {
-    with_vectors(tile.panel, [&](auto vectors) { score<vectors()>(state, tile, prefetcher); });
+  void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+             const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
+    with_vectors(tile.panel,
+                 [&](auto vectors) { score<vectors()>(state, source, tile, prefetcher); });
   }
 
   // outputs = outputs * rescale + weights x values
-  void accumulate(const PanelState<Scalar>& state, const ScoreTile<Scalar>& weights,
-                  const Scalar* rescale, Prefetcher& prefetcher) const {
-    Packing::pack_lines(weights.scores, weights.keys, weights.panel.width, weights.panel.width);
-    with_vectors(weights.panel,
-                 [&](auto vectors) { accumulate<vectors()>(state, weights, rescale, prefetcher); });
+  void accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+                  const ScoreTile<Scalar>& weights, const Scalar* rescale,
+                  Prefetcher& prefetcher) const {
+    Packing::pack_lines(weights.scores, weights.keys, weights.panel.width, weights.panel.width,
+                        weights.scores);
+    with_vectors(weights.panel, [&](auto vectors) {
+      accumulate<vectors()>(state, source, weights, rescale, prefetcher);
+    });
   }
 
   // A vector's worth of output rows from `first_row` on, each padded.
@@ -77,6 +87,9 @@ class WideLayout {
 
  private:
   static constexpr int kPerWord = Packing::kPerWord;
+  // Loop overhead shows when a hyperthread shares the core's issue slots. Only whole panels are
+  // unrolled, to save compile time.
+  static constexpr int kUnroll = 4;
 
   template <int Vectors = kPanelVectors, class Function>
   TILEWISE_INLINE static void with_vectors(const Panel<Scalar>& panel, const Function& function) {
@@ -88,17 +101,18 @@ class WideLayout {
   }
 
   template <int Vectors>
-  [[gnu::noinline]] void score(const PanelState<Scalar>& state, const ScoreTile<Scalar>& tile,
-                               Prefetcher& prefetcher) const {
+  [[gnu::noinline]] void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+                               const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
     constexpr int kWidth = Vectors * kLanes<Scalar>;
     const i64 stride = scratch_.key_stride;
-    const auto* keys = Packing::as_words(scratch_.keys) + (tile.first_key - first_key_) * stride;
-    const int steps = ceil_div(problem_.head_dim, kPerWord);
+    const auto* keys =
+        Packing::as_words(source.k_copy) + (tile.first_key - source.keys.begin) * stride;
+    const int steps = round_up(ceil_div(problem_.head_dim, kPerWord), kUnroll);
     for (int key = 0; key < tile.keys; key += kMicroRows) {
       prefetcher.step();
       Scalar* const scores = tile.scores + key * kWidth;
       const Scalar factor = scale_.after_product;
-      multiply<Packing, kMicroRows, Vectors>(
+      multiply<Packing, kMicroRows, Vectors, Vectors == kPanelVectors ? kUnroll : 1>(
           {keys + key * stride, stride, 1, Packing::as_words(state.queries), kWidth, steps},
           [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
             store(scores + row * kWidth + vector * kLanes<Scalar>, sum * factor);
@@ -107,17 +121,17 @@ class WideLayout {
   }
 
   template <int Vectors>
-  [[gnu::noinline]] void accumulate(const PanelState<Scalar>& state,
+  [[gnu::noinline]] void accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
                                     const ScoreTile<Scalar>& weights, const Scalar* rescale,
                                     Prefetcher& prefetcher) const {
     constexpr int kWidth = Vectors * kLanes<Scalar>;
     const i64 stride = scratch_.value_stride;
-    const auto* values =
-        Packing::as_words(scratch_.values) + (weights.first_key - first_key_) / kPerWord * stride;
+    const auto* values = Packing::as_words(source.v_copy) +
+                         (weights.first_key - source.keys.begin) / kPerWord * stride;
     for (int column = 0; column < problem_.value_dim; column += kMicroRows) {
       prefetcher.step();
       Scalar* const outputs = state.outputs + column * kWidth;
-      multiply<Packing, kMicroRows, Vectors>(
+      multiply<Packing, kMicroRows, Vectors, Vectors == kPanelVectors ? kUnroll : 1>(
           {values + column, 1, stride, Packing::as_words(weights.scores), kWidth,
            weights.keys / kPerWord},
           [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
@@ -130,7 +144,6 @@ class WideLayout {
   const core::AttentionProblem& problem_;
   const Scratch<Scalar>& scratch_;
   SplitScale<Scalar> scale_;
-  int first_key_ = 0;
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

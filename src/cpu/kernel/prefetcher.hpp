@@ -1,0 +1,49 @@
+#pragma once
+
+#include "cpu/kernel/panel.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+// Asks for rows that will soon be needed, a few at a time, between micro-kernels. The processor's
+// own prefetcher does not follow rows that lie pages apart, and one burst would stall the core.
+class Prefetcher {
+ public:
+  void add(const RowList& rows) {
+    if (rows.tensor.column_stride != 1) {
+      return;
+    }
+    const int bytes = rows.columns * core::size_of(rows.tensor.type);
+    for (int row = 0; row < rows.count; ++row) {
+      if (const Address start = rows.addresses[row]; start != nullptr) {
+        queue_[count_++] = {start, start + bytes};
+      }
+    }
+  }
+
+  void spread_over(int steps) { per_step_ = ceil_div(count_, greater(steps, 1)); }
+
+  TILEWISE_INLINE void step() {
+    constexpr int kSecondLevel = 2;
+    const int end = lesser(next_ + per_step_, count_);
+    for (int index = next_; index < end; ++index) {
+      const Span span = queue_[index];
+      for (Address line = span.begin; line < span.end; line += kCacheLine) {
+        __builtin_prefetch(line, 0, kSecondLevel);
+      }
+    }
+    next_ = end;
+  }
+
+ private:
+  struct Span {
+    Address begin;
+    Address end;
+  };
+
+  Span queue_[2 * (kMaxTileKeys + kPanelRows<float>)];  // K and V, Q and O
+  int count_ = 0;
+  int per_step_ = 0;
+  int next_ = 0;
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA
