@@ -13,7 +13,7 @@ struct Operands {
   i64 a_step;
   const Word* b;  // read a vector at a time
   i64 b_step;
-  int steps;
+  int steps;  // at least one
 };
 
 template <class ScalarType>
@@ -47,8 +47,8 @@ TILEWISE_INLINE void multiply_step(Vector<typename Arithmetic::Scalar> (&sums)[R
 }
 
 // Sums a[row][step] * b[step][vector] over the steps, in Rows x Vectors registers, and hands each
-// sum to finish(row, vector, sum). The steps are a positive multiple of Unroll.
-template <class Arithmetic, int Rows, int Vectors, int Unroll = 1, class Finish>
+// sum to finish(row, vector, sum).
+template <class Arithmetic, int Rows, int Vectors, class Finish>
 TILEWISE_INLINE void multiply(const Operands<typename Arithmetic::Word>& operands,
                               const Finish& finish) {
   Vector<typename Arithmetic::Scalar> sums[Rows][Vectors];
@@ -61,13 +61,12 @@ TILEWISE_INLINE void multiply(const Operands<typename Arithmetic::Word>& operand
   }
   const auto* a = operands.a;
   const auto* b = operands.b;
-  const auto* const b_end = b + operands.steps * operands.b_step;
+  int steps = operands.steps;
   do {
-    TILEWISE_UNROLL
-    for (int step = 0; step < Unroll; ++step, a += operands.a_step, b += operands.b_step) {
-      multiply_step<Arithmetic>(sums, a, operands.a_row_stride, b);
-    }
-  } while (b != b_end);
+    multiply_step<Arithmetic>(sums, a, operands.a_row_stride, b);
+    a += operands.a_step;
+    b += operands.b_step;
+  } while (--steps != 0);
   TILEWISE_UNROLL
   for (int row = 0; row < Rows; ++row) {
     TILEWISE_UNROLL

@@ -35,7 +35,7 @@ class WideLayout {
   static int width_for(int rows) { return round_up(rows, kLanes<Scalar>); }
 
   static int key_step(const Panel<Scalar>& /*panel*/) {
-    return greater(kMicroRows, kUnroll * kPerWord);
+    return kMicroRows;
   }
 
   // How often score() and accumulate() together step the prefetcher for a whole tile.
@@ -87,9 +87,6 @@ class WideLayout {
 
  private:
   static constexpr int kPerWord = Packing::kPerWord;
-  // Loop overhead shows when a hyperthread shares the core's issue slots. Only whole panels are
-  // unrolled, to save compile time.
-  static constexpr int kUnroll = 4;
 
   template <int Vectors = kPanelVectors, class Function>
   TILEWISE_INLINE static void with_vectors(const Panel<Scalar>& panel, const Function& function) {
@@ -107,12 +104,12 @@ class WideLayout {
     const i64 stride = scratch_.key_stride;
     const auto* keys =
         Packing::as_words(source.k_copy) + (tile.first_key - source.keys.begin) * stride;
-    const int steps = round_up(ceil_div(problem_.head_dim, kPerWord), kUnroll);
+    const int steps = ceil_div(problem_.head_dim, kPerWord);
     for (int key = 0; key < tile.keys; key += kMicroRows) {
       prefetcher.step();
       Scalar* const scores = tile.scores + key * kWidth;
       const Scalar factor = scale_.after_product;
-      multiply<Packing, kMicroRows, Vectors, Vectors == kPanelVectors ? kUnroll : 1>(
+      multiply<Packing, kMicroRows, Vectors>(
           {keys + key * stride, stride, 1, Packing::as_words(state.queries), kWidth, steps},
           [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
             store(scores + row * kWidth + vector * kLanes<Scalar>, sum * factor);
@@ -131,7 +128,7 @@ class WideLayout {
     for (int column = 0; column < problem_.value_dim; column += kMicroRows) {
       prefetcher.step();
       Scalar* const outputs = state.outputs + column * kWidth;
-      multiply<Packing, kMicroRows, Vectors, Vectors == kPanelVectors ? kUnroll : 1>(
+      multiply<Packing, kMicroRows, Vectors>(
           {values + column, 1, stride, Packing::as_words(weights.scores), kWidth,
            weights.keys / kPerWord},
           [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
