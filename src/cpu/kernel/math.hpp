@@ -70,17 +70,29 @@ struct Math {
 
   TILEWISE_INLINE static Real abs(Real x) { return bit_cast<Real>(bit_cast<Bits>(x) & ~kSign); }
 
-  // For x <= 0, -inf and NaN.
+  // In place, for x <= 0, -inf and NaN.
+  template <int Count>
+  TILEWISE_INLINE static void exp(Real (&x)[Count]) {
+    Split splits[Count];
+    split_exp(x, splits);
+    TILEWISE_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const Real value = splits[i].power * (splits[i].fraction * splits[i].series + 1);
+      x[i] = x[i] < Format<Scalar>::kLeastExponent ? Real{} : value;
+    }
+  }
+
   TILEWISE_INLINE static Real exp(Real x) {
-    const Split split = split_exp(x);
-    const Real value = split.power * (split.fraction * split.series + 1);
-    return x < Format<Scalar>::kLeastExponent ? Real{} : value;
+    Real one[] = {x};
+    exp(one);
+    return one[0];
   }
 
   // By way of e^y - 1, which keeps the relative error small near zero, where a soft cap mostly is.
   TILEWISE_INLINE static Real tanh(Real x) {
-    const Real exponent = max(abs(x) * -2, splat(Format<Scalar>::kLeastExponent));
-    const Split split = split_exp(exponent);
+    Split splits[1];
+    split_exp({max(abs(x) * -2, splat(Format<Scalar>::kLeastExponent))}, splits);
+    const Split& split = splits[0];
     const Real less_one = split.power * (split.fraction * split.series) + (split.power - 1);
     const Real size = abs(less_one / (less_one + 2));
     return bit_cast<Real>(bit_cast<Bits>(size) | (bit_cast<Bits>(x) & kSign));
@@ -97,7 +109,9 @@ struct Math {
     Real series;
   };
 
-  TILEWISE_INLINE static Split split_exp(Real x) {
+  // Several at once, step by step: one alone is a long chain in which each step waits for the last.
+  template <int Count>
+  TILEWISE_INLINE static void split_exp(const Real (&x)[Count], Split (&splits)[Count]) {
     using F = Format<Scalar>;
     constexpr auto kLog2E = static_cast<Scalar>(1.4426950408889634);
     // Adding this rounds to an integer, and leaves that as a biased exponent in the lowest bits.
@@ -105,14 +119,19 @@ struct Math {
         static_cast<Scalar>((3LL << (F::kFractionBits - 1)) + F::kExponentBias);
     constexpr int kTerms = sizeof(F::kSeries) / sizeof(Scalar);
 
-    const Real rounded = x * kLog2E + kRounder;
-    const Real fraction = x * kLog2E - (rounded - kRounder);
-    Real series = splat(F::kSeries[kTerms - 1]);
+    TILEWISE_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const Real rounded = x[i] * kLog2E + kRounder;
+      splits[i] = {bit_cast<Real>(bit_cast<Bits>(rounded) << F::kFractionBits),
+                   x[i] * kLog2E - (rounded - kRounder), splat(F::kSeries[kTerms - 1])};
+    }
     TILEWISE_UNROLL
     for (int term = kTerms - 2; term >= 0; --term) {
-      series = series * fraction + F::kSeries[term];
+      TILEWISE_UNROLL
+      for (Split& split : splits) {
+        split.series = split.series * split.fraction + F::kSeries[term];
+      }
     }
-    return {bit_cast<Real>(bit_cast<Bits>(rounded) << F::kFractionBits), fraction, series};
   }
 };
 

@@ -106,8 +106,9 @@ class alignas(kCacheLine) OnlineSoftmax {
       Real weights[kLineStep];
       TILEWISE_UNROLL
       for (int i = 0; i < kLineStep; ++i) {
-        weights[i] = Math<Scalar>::exp(load(scores + at + i * stride) - max);
+        weights[i] = load(scores + at + i * stride) - max;
       }
+      Math<Scalar>::exp(weights);
       TILEWISE_UNROLL
       for (int i = 0; i < kLineStep; ++i) {
         store(scores + at + i * stride, weights[i]);
