@@ -13,17 +13,18 @@ inline constexpr int kTileKeysStep = 64;
 inline constexpr int kMaxTileKeys = 256;
 
 struct Tiling {
-  int block_rows = 0;  // a multiple of Kernels::panel_rows
-  int tile_keys = 0;   // a multiple of kTileKeysStep
+  int block_rows = 0;   // a multiple of Kernels::panel_rows
+  int block_heads = 1;  // KV heads
+  int tile_keys = 0;    // a multiple of kTileKeysStep
   int splits = 1;
   bool narrow = true;  // whether sequences with few rows may take the narrow layout
 };
 
-// Consecutive rows of one sequence and KV head, and one share of their keys. With a group of G
-// query heads to a KV head, row r is query r / G of the group's head r % G.
+// Consecutive rows of one sequence for some KV heads, and one share of their keys. With a group of
+// G query heads to a KV head, row r is query r / G of the group's head r % G.
 struct Block {
   int sequence = 0;
-  int kv_head = 0;
+  core::Range kv_heads;
   core::i64 first_row = 0;
   int rows = 0;
   int split = 0;

@@ -15,6 +15,8 @@ using core::ceil_div;
 using core::i64;
 
 constexpr int kTileKeys = 128;
+// A lone panel prefetches a whole tile at once, whose strided rows must all stay in the cache.
+constexpr int kLonePanelTileKeys = 64;
 // A block's queries and outputs stay in the second-level cache, beside one tile of K and V.
 constexpr int kBlockBytes = 384 << 10;
 constexpr int kMaxBlockPanels = 64;
@@ -67,9 +69,12 @@ int choose_block_panels(const core::AttentionProblem& problem, const Extent& ext
   if (threads > 1) {
     most = std::min(most, extent.panels * splits / (i64{threads} * kBlocksPerThread));
   }
-  // Blocks of equal size, rather than full ones and a small rest.
-  const i64 panels = ceil_div<i64>(extent.most_rows, panel_rows);
-  return static_cast<int>(ceil_div(panels, ceil_div(panels, std::max<i64>(most, 1))));
+  return static_cast<int>(std::max<i64>(most, 1));
+}
+
+// Equal pieces, rather than full ones and a small rest.
+int piece_size(i64 total, i64 most) {
+  return static_cast<int>(ceil_div(total, ceil_div(total, most)));
 }
 
 struct Allowed {
@@ -94,9 +99,11 @@ Tiling choose_tiling(const core::AttentionProblem& problem, int panel_rows, int 
   const int splits = forced_or("splits", {1, kMaxSplits}, choose_splits(extent));
   const int panels = forced_or("cpu_block_panels", {1, kMaxBlockPanels},
                                choose_block_panels(problem, extent, panel_rows, splits, threads));
-  return {.block_rows = panels * panel_rows,
-          .tile_keys =
-              forced_or("cpu_tile_keys", {kTileKeysStep, kMaxTileKeys, kTileKeysStep}, kTileKeys),
+  const i64 head_panels = ceil_div<i64>(extent.most_rows, panel_rows);
+  return {.block_rows = piece_size(head_panels, panels) * panel_rows,
+          .block_heads = head_panels == 1 ? piece_size(problem.kv_heads, panels) : 1,
+          .tile_keys = forced_or("cpu_tile_keys", {kTileKeysStep, kMaxTileKeys, kTileKeysStep},
+                                 head_panels == 1 ? kLonePanelTileKeys : kTileKeys),
           .splits = splits,
           .narrow = forced_or("cpu_narrow", {0, 1}, 1) != 0};
 }
@@ -110,7 +117,8 @@ Schedule::Schedule(const core::AttentionProblem& problem, int panel_rows, int th
   for (int index = 0; index < problem.batch.sequences; ++index) {
     const i64 rows = rows_of(problem, problem.batch.sequence(index));
     blocks_before_.push_back(blocks_before_.back() +
-                             ceil_div<i64>(rows, tiling_.block_rows) * problem.kv_heads);
+                             ceil_div<i64>(rows, tiling_.block_rows) *
+                                 ceil_div<i64>(problem.kv_heads, tiling_.block_heads));
   }
 }
 
@@ -123,8 +131,10 @@ Block Schedule::block(i64 index, int split) const {
   // A head's blocks go together, so its keys stay cached, and backwards, so that causal work ends
   // with its shortest blocks.
   const i64 first_row = (per_head - 1 - within % per_head) * tiling_.block_rows;
+  const i64 first_head = within / per_head * tiling_.block_heads;
+  const i64 end_head = std::min<i64>(first_head + tiling_.block_heads, problem_.kv_heads);
   return {.sequence = sequence,
-          .kv_head = static_cast<int>(within / per_head),
+          .kv_heads = {static_cast<int>(first_head), static_cast<int>(end_head)},
           .first_row = first_row,
           .rows = static_cast<int>(std::min<i64>(rows - first_row, tiling_.block_rows)),
           .split = split};

@@ -24,18 +24,19 @@ class BlockForward {
         panel_count_(ceil_div(block.rows, kPanelRows<Scalar>)) {}
 
   void run() {
-    for (int index = 0; index < panel_count_; ++index) {
+    const int heads = block_.kv_heads.size();
+    for (int index = 0; index < heads * panel_count_; ++index) {
       lay_out_panel(index);
     }
-    const Range tiles = walk();
-    const KeyTile<Scalar>* current = &locate(tiles, tiles.begin);
+    tiles_ = walk();
+    KeyTile<Scalar>* current = &locate(0);
     layout_.load_keys(*current, current->keys);
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const KeyTile<Scalar>& next = locate(tiles, tile + 1);
+    for (i64 visit = 0; visit < i64{tiles_.size()} * heads; ++visit) {
+      KeyTile<Scalar>& next = locate(visit + 1);
       visit_tile(*current, next);
       current = &next;
     }
-    for (int index = 0; index < panel_count_; ++index) {
+    for (int index = 0; index < heads * panel_count_; ++index) {
       if (PanelState<Scalar>& state = scratch_.panels[index]; !state.started) {  // it sees no key
         start_panel(state);
         finish_panel(state);
@@ -50,12 +51,13 @@ class BlockForward {
   }
 
   void lay_out_panel(int index) {
-    const int first_row = index * kPanelRows<Scalar>;
+    const int first_row = index % panel_count_ * kPanelRows<Scalar>;
     const int rows = lesser(block_.rows - first_row, kPanelRows<Scalar>);
     PanelState<Scalar>& state = scratch_.panels[index];
-    state.panel.assign(problem_, sequence_, block_, first_row, rows, Layout::width_for(rows));
-    state.queries = scratch_.queries + first_row * padded(problem_.head_dim);
-    state.outputs = scratch_.outputs + first_row * padded(problem_.value_dim);
+    state.panel.assign(problem_, sequence_, block_.kv_heads.begin + index / panel_count_,
+                       block_.first_row + first_row, rows, Layout::width_for(rows));
+    state.queries = scratch_.queries + index * kPanelRows<Scalar> * padded(problem_.head_dim);
+    state.outputs = scratch_.outputs + index * kPanelRows<Scalar> * padded(problem_.value_dim);
     state.started = false;
   }
 
@@ -94,16 +96,19 @@ class BlockForward {
                               : Range{common.begin / step * step, round_up(common.end, step)};
   }
 
-  const KeyTile<Scalar>& locate(Range tiles, int tile) {
+  // A tile is visited for each KV head before the next, as heads are mostly neighbours in memory.
+  KeyTile<Scalar>& locate(i64 visit) {
     const int size = call_.tiling.tile_keys;
+    const int tile = tiles_.begin + static_cast<int>(visit / block_.kv_heads.size());
     const Range wanted{first().seen_by_any.begin, last().seen_by_any.end};
-    KeyTile<Scalar>& located = scratch_.tiles[tile % 2];
-    located.keys = tiles.contains(tile) ? trim({tile * size, (tile + 1) * size}, wanted) : Range{};
+    KeyTile<Scalar>& located = scratch_.tiles[visit % 2];
+    located.kv_head = block_.kv_heads.begin + static_cast<int>(visit % block_.kv_heads.size());
+    located.keys = tiles_.contains(tile) ? trim({tile * size, (tile + 1) * size}, wanted) : Range{};
     // A lone panel is done with one copy before the next is made, so it can use the same memory.
-    const int first_slot = panel_count_ == 1 ? 0 : tile % 2 * size;
+    const i64 first_slot = panel_count_ == 1 ? 0 : visit % 2 * size;
     located.k_copy = scratch_.keys + first_slot * scratch_.key_stride;
     located.v_copy = scratch_.values + first_slot * scratch_.value_stride;
-    locate_keys(problem_, block_, sequence_, wanted, located);
+    locate_keys(problem_, block_.sequence, sequence_, wanted, located);
     return located;
   }
 
@@ -120,13 +125,16 @@ class BlockForward {
 
   // Memory traffic hides behind arithmetic: each panel's turn prefetches what is touched right
   // after it, which is a share of the next tile, and perhaps its outputs or the next queries.
-  void visit_tile(const KeyTile<Scalar>& current, const KeyTile<Scalar>& next) {
+  void visit_tile(const KeyTile<Scalar>& current, KeyTile<Scalar>& next) {
+    PanelState<Scalar>* states =
+        scratch_.panels + (current.kv_head - block_.kv_heads.begin) * panel_count_;
+    const int end_key = tiles_.end * call_.tiling.tile_keys;
     const Range panels = panels_that_see(current.keys);
     const int share_size = round_up(ceil_div(next.keys.size(), panels.size()), 2);
     Range share{next.keys.begin, next.keys.begin};
     for (int index = panels.begin; index < panels.end; ++index) {
-      PanelState<Scalar>& state = scratch_.panels[index];
-      const bool finishes = overlap(next.keys, state.panel.seen_by_any).size() == 0;
+      PanelState<Scalar>& state = states[index];
+      const bool finishes = lesser(state.panel.seen_by_any.end, end_key) <= current.keys.end;
       share = {share.end, lesser(share.end + share_size, next.keys.end)};
 
       Prefetcher prefetcher;
@@ -135,9 +143,8 @@ class BlockForward {
       if (finishes) {
         prefetcher.add(rows_of(problem_.out, state.panel).list(problem_.value_dim));
       }
-      if (index + 1 < panels.end && !scratch_.panels[index + 1].started) {
-        prefetcher.add(
-            rows_of(problem_.q, scratch_.panels[index + 1].panel).list(problem_.head_dim));
+      if (index + 1 < panels.end && !states[index + 1].started) {
+        prefetcher.add(rows_of(problem_.q, states[index + 1].panel).list(problem_.head_dim));
       }
 
       if (!state.started) {
@@ -185,7 +192,8 @@ class BlockForward {
   core::Sequence sequence_;
   Variant<Scalar> variant_;
   Layout layout_;
-  int panel_count_;
+  int panel_count_;  // of one KV head
+  Range tiles_;
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

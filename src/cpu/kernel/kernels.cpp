@@ -40,8 +40,10 @@ template <class Scalar>
 void join_splits(const ForwardCall& call, const Block& block) {
   const Variant<Scalar> variant(call.problem.features);
   const Results<Scalar> results(call, block, variant);
-  for (int row = 0; row < block.rows; ++row) {
-    results.join_splits(place_of(call.problem, block, row));
+  for (int kv_head = block.kv_heads.begin; kv_head < block.kv_heads.end; ++kv_head) {
+    for (int row = 0; row < block.rows; ++row) {
+      results.join_splits(place_of(call.problem, kv_head, block.first_row + row));
+    }
   }
 }
 

@@ -1,4 +1,4 @@
-// The micro-kernel behind every matrix product.
+// The micro-kernel behind the matrix products.
 #pragma once
 
 #include "cpu/kernel/vector.hpp"
@@ -53,11 +53,8 @@ TILEWISE_INLINE void multiply(const Operands<typename Arithmetic::Word>& operand
                               const Finish& finish) {
   Vector<typename Arithmetic::Scalar> sums[Rows][Vectors];
   TILEWISE_UNROLL
-  for (int row = 0; row < Rows; ++row) {
-    TILEWISE_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) {
-      sums[row][vector] = splat(typename Arithmetic::Scalar{});
-    }
+  for (auto& row : sums) {
+    clear(row);
   }
   const auto* a = operands.a;
   const auto* b = operands.b;

@@ -1,8 +1,8 @@
 // The layout for at most half a vector of rows, as in decoding. The head dimension lies along the
-// lanes, which rows would leave mostly empty.
+// lanes, which rows would leave mostly empty. Each key is used once, so it is read where it lies.
 #pragma once
 
-#include "cpu/kernel/multiply.hpp"
+#include "cpu/kernel/codecs.hpp"
 #include "cpu/kernel/prefetcher.hpp"
 #include "cpu/kernel/scale.hpp"
 #include "cpu/kernel/scratch.hpp"
@@ -29,7 +29,9 @@ class NarrowLayout {
   static int key_step(const Panel<Scalar>& panel) { return kLineStep * panel.keys_per_line; }
 
   [[nodiscard]] int prefetch_steps(const Panel<Scalar>& panel, int keys) const {
-    return keys / panel.keys_per_line;
+    return keys / panel.keys_per_line +
+           keys / kLineStep *
+               (padded(problem_.value_dim) / (vectors_for(panel.width) * kLanes<Scalar>));
   }
 
   void load_queries(const RowList& rows, const PanelState<Scalar>& state) const {
@@ -37,26 +39,39 @@ class NarrowLayout {
     scale_.apply_to_queries(state.queries, padded(rows.columns) * rows.count);
   }
 
-  void load_keys(const KeyTile<Scalar>& tile, Range part) const {
-    const int first = part.begin - tile.keys.begin;
-    read_rows(tile.key_rows(problem_, part), tile.k_copy + first * scratch_.key_stride,
-              scratch_.key_stride);
-    read_rows(tile.value_rows(problem_, part), tile.v_copy + first * scratch_.value_stride,
-              scratch_.value_stride);
+  // A block has one narrow panel to a KV head, so `part` is always the whole tile.
+  void load_keys(KeyTile<Scalar>& tile, Range part) const {
+    const RowList keys = tile.key_rows(problem_, part);
+    const RowList values = tile.value_rows(problem_, part);
+    tile.in_place = whole_vectors(keys) && whole_vectors(values);
+    if (!tile.in_place) {
+      copy_and_redirect(keys, tile.k_copy, scratch_.key_stride, tile.k);
+      copy_and_redirect(values, tile.v_copy, scratch_.value_stride, tile.v);
+    }
   }
 
   void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
              const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
-    with_width(tile.panel, [&](auto width) { score<width()>(state, source, tile, prefetcher); });
+    specialised(source, tile.panel, [&]<class Codec>(Codec /*codec*/, auto width) {
+      score<Codec, width()>(state, source.k + (tile.first_key - source.keys.begin), tile,
+                            prefetcher);
+    });
   }
 
   void accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
                   const ScoreTile<Scalar>& weights, const Scalar* rescale,
-                  Prefetcher& /*prefetcher*/) const {
-    with_width(weights.panel, [&](auto width) {
-      constexpr int kVectors = lesser(4, kRegisters / 2 / width());
-      const int done = accumulate<width(), kVectors>(state, source, weights, rescale, 0);
-      accumulate<width(), 1>(state, source, weights, rescale, done);
+                  Prefetcher& prefetcher) const {
+    const Address* values = source.v + (weights.first_key - source.keys.begin);
+    specialised(source, weights.panel, [&]<class Codec>(Codec /*codec*/, auto width) {
+      constexpr int kVectors = vectors_for(width());
+      const int columns = padded(problem_.value_dim);
+      int column = 0;
+      for (; column + kVectors * kLanes<Scalar> <= columns; column += kVectors * kLanes<Scalar>) {
+        accumulate<Codec, width(), kVectors>(state, values, weights, rescale, column, prefetcher);
+      }
+      for (; column < columns; column += kLanes<Scalar>) {
+        accumulate<Codec, width(), 1>(state, values, weights, rescale, column, prefetcher);
+      }
     });
   }
 
@@ -66,54 +81,102 @@ class NarrowLayout {
   }
 
  private:
-  template <int Width = kMaxRows, class Function>
-  TILEWISE_INLINE static void with_width(const Panel<Scalar>& panel, const Function& function) {
-    if (panel.width == Width) {
-      function(std::integral_constant<int, Width>{});
-    } else if constexpr (Width > 1) {
-      with_width<Width / 2>(panel, function);
+  struct Unconverted {
+    using Stored = Scalar;
+    TILEWISE_INLINE static Vector<Scalar> widen(Address from) {
+      return load_as<Vector<Scalar>>(from);
+    }
+  };
+
+  // How many vectors of each output row are summed at once.
+  static constexpr int vectors_for(int width) { return lesser(4, kRegisters / 2 / width); }
+
+  // Rows that must not be read lie at a tile's ends.
+  static bool whole_vectors(const RowList& rows) {
+    return rows.count > 0 && rows.addresses[0] != nullptr &&
+           rows.addresses[rows.count - 1] != nullptr && rows.tensor.column_stride == 1 &&
+           rows.columns % kColumnStep == 0;
+  }
+
+  static void copy_and_redirect(const RowList& rows, Scalar* copy, int stride, Address* addresses) {
+    read_rows(rows, copy, stride);
+    for (int row = 0; row < rows.count; ++row) {
+      addresses[row] = reinterpret_cast<Address>(copy + row * stride);
     }
   }
 
-  template <int Width>
-  [[gnu::noinline]] void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+  // Calls function(codec, width) with both as types.
+  template <int Width = kMaxRows, class Function>
+  TILEWISE_INLINE void specialised(const KeyTile<Scalar>& source, const Panel<Scalar>& panel,
+                                   const Function& function) const {
+    if constexpr (Width > 1) {
+      if (panel.width < Width) {
+        return specialised<Width / 2>(source, panel, function);
+      }
+    }
+    constexpr std::integral_constant<int, Width> kWidth;
+    if constexpr (std::is_same_v<Scalar, float>) {
+      if (source.in_place && problem_.k.type == core::Element::BFloat16) {
+        return function(BFloat16{}, kWidth);
+      }
+      if (source.in_place && problem_.k.type == core::Element::Float16) {
+        return function(Float16{}, kWidth);
+      }
+    }
+    function(Unconverted{}, kWidth);
+  }
+
+  template <class Codec>
+  TILEWISE_INLINE static Vector<Scalar> read(Address row, i64 column) {
+    return Codec::widen(row + column * sizeof(typename Codec::Stored));
+  }
+
+  template <class Codec, int Width>
+  [[gnu::noinline]] void score(const PanelState<Scalar>& state, const Address* keys,
                                const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
     constexpr int kKeys = kLanes<Scalar> / Width;
-    const i64 stride = scratch_.key_stride;
-    const int columns = padded(problem_.head_dim);
-    const Scalar* keys = source.k_copy + (tile.first_key - source.keys.begin) * stride;
-    for (int first = 0; first < tile.keys; first += kKeys, keys += kKeys * stride) {
+    const i64 columns = padded(problem_.head_dim);
+    for (int first = 0; first < tile.keys; first += kKeys) {
       prefetcher.step();
-      Vector<Scalar> sums[kLanes<Scalar>] = {};
-      for (int column = 0; column < columns; column += kLanes<Scalar>) {
+      Vector<Scalar> sums[kLanes<Scalar>];
+      clear(sums);
+      i64 column = 0;
+      do {
         TILEWISE_UNROLL
         for (int lane = 0; lane < kLanes<Scalar>; ++lane) {
-          sums[lane] += load(keys + lane / Width * stride + column) *
+          sums[lane] += read<Codec>(keys[first + lane / Width], column) *
                         load(state.queries + lane % Width * columns + column);
         }
-      }
+        column += kLanes<Scalar>;
+      } while (column != columns);
       store(tile.scores + first * Width, sum_each(sums) * scale_.after_product);
     }
   }
 
-  // Goes as far as whole groups of vectors reach, and returns the column there.
-  template <int Width, int Vectors>
-  [[gnu::noinline]] int accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
-                                   const ScoreTile<Scalar>& weights, const Scalar* rescale,
-                                   int column) const {
-    const i64 stride = scratch_.value_stride;
-    const int columns = padded(problem_.value_dim);
-    const Scalar* values = source.v_copy + (weights.first_key - source.keys.begin) * stride;
-    for (; column + Vectors * kLanes<Scalar> <= columns; column += Vectors * kLanes<Scalar>) {
-      Scalar* const outputs = state.outputs + column;
-      multiply<MultiplyAdd<Scalar>, Width, Vectors>(
-          {weights.scores, 1, Width, values + column, stride, weights.keys},
-          [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
-            Scalar* const output = outputs + row * columns + vector * kLanes<Scalar>;
-            store(output, load(output) * rescale[row] + sum);
-          });
+  template <class Codec, int Width, int Vectors>
+  [[gnu::noinline]] void accumulate(const PanelState<Scalar>& state, const Address* values,
+                                    const ScoreTile<Scalar>& weights, const Scalar* rescale,
+                                    int column, Prefetcher& prefetcher) const {
+    Vector<Scalar> sums[Width * Vectors];
+    clear(sums);
+    const Scalar* weight = weights.scores;
+    for (int key = 0, keys = weights.keys; key < keys; ++key, weight += Width) {
+      if (key % kLineStep == 0) {
+        prefetcher.step();
+      }
+      TILEWISE_UNROLL
+      for (int at = 0; at < Width * Vectors; ++at) {
+        sums[at] += read<Codec>(values[key], column + i64{at / Width} * kLanes<Scalar>) *
+                    weight[at % Width];
+      }
     }
-    return column;
+    Scalar* const outputs = state.outputs + column;
+    const int columns = padded(problem_.value_dim);
+    TILEWISE_UNROLL
+    for (int at = 0; at < Width * Vectors; ++at) {
+      Scalar* const output = outputs + at % Width * columns + at / Width * kLanes<Scalar>;
+      store(output, load(output) * rescale[at % Width] + sums[at]);
+    }
   }
 
   const core::AttentionProblem& problem_;

@@ -21,11 +21,9 @@ struct RowPlace {
   int query;  // counted from the sequence's start
 };
 
-TILEWISE_INLINE RowPlace place_of(const core::AttentionProblem& problem, const Block& block,
-                                  int row) {
+TILEWISE_INLINE RowPlace place_of(const core::AttentionProblem& problem, int kv_head, i64 row) {
   const int group = problem.group_size();
-  const i64 index = block.first_row + row;
-  return {block.kv_head * group + static_cast<int>(index % group), static_cast<int>(index / group)};
+  return {kv_head * group + static_cast<int>(row % group), static_cast<int>(row / group)};
 }
 
 // The rows of a block that are scored together.
@@ -49,15 +47,15 @@ struct alignas(kCacheLine) Panel {
   Range seen_by_any;
   Range seen_by_all;
 
-  void assign(const core::AttentionProblem& problem, const core::Sequence& sequence,
-              const Block& block, int first_row, int row_count, int panel_width) {
+  void assign(const core::AttentionProblem& problem, const core::Sequence& sequence, int kv_head,
+              i64 first_row, int row_count, int panel_width) {
     rows = row_count;
     width = panel_width;
     line_size = greater(width, kLanes<Scalar>);
     keys_per_line = line_size / width;
-    const int first_head = block.kv_head * problem.group_size();
+    const int first_head = kv_head * problem.group_size();
     const int end_head = first_head + problem.group_size();
-    RowPlace place = place_of(problem, block, first_row);
+    RowPlace place = place_of(problem, kv_head, first_row);
     for (int row = 0; row < width; ++row) {
       const Range keys = problem.band.keys(sequence, place.query);
       for (int offset = 0; offset < keys_per_line; ++offset) {

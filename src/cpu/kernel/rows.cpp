@@ -1,53 +1,11 @@
 #include "cpu/kernel/rows.hpp"
 
-#include "cpu/kernel/half.hpp"
+#include "cpu/kernel/codecs.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
 namespace {
 
 using core::Element;
-
-// Each codec converts kColumnStep elements between their stored form and T.
-struct Float16 {
-  using Stored = u16;
-  TILEWISE_INLINE static Floats widen(Address from) { return from_float16(load_as<Halves>(from)); }
-  TILEWISE_INLINE static void narrow(Floats values, void* to) { store(to, to_float16(values)); }
-};
-
-struct BFloat16 {
-  using Stored = u16;
-  TILEWISE_INLINE static Floats widen(Address from) { return from_bfloat16(load_as<Halves>(from)); }
-  TILEWISE_INLINE static void narrow(Floats values, void* to) { store(to, to_bfloat16(values)); }
-};
-
-struct Float32 {
-  using Stored = float;
-  TILEWISE_INLINE static Floats widen(Address from) { return load_as<Floats>(from); }
-  TILEWISE_INLINE static void narrow(Floats values, void* to) { store(to, values); }
-};
-
-struct Bool {
-  using Stored = u8;
-  TILEWISE_INLINE static Floats widen(Address from) {
-    const auto halves = __builtin_convertvector(load_as<Vector<u8, kColumnStep>>(from), Halves);
-    return __builtin_convertvector(bit_cast<Vector<int>>(extend(halves)), Floats);
-  }
-};
-
-struct Float64 {
-  using Stored = double;
-  // A finite bias stays finite: one that is very negative everywhere must not hide the row.
-  TILEWISE_INLINE static Floats widen(Address from) {
-    constexpr double kLargest = __FLT_MAX__;
-    Floats values{};
-    for (int lane = 0; lane < kColumnStep; ++lane) {
-      const auto value = load_as<double>(from + lane * sizeof(double));
-      values[lane] = static_cast<float>(
-          __builtin_isfinite(value) != 0 ? clamped(value, -kLargest, kLargest) : value);
-    }
-    return values;
-  }
-};
 
 template <class Codec, class T>
 TILEWISE_INLINE void decode(Address from, T* to) {

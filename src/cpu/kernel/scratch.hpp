@@ -41,10 +41,13 @@ struct Scratch {
   Scratch(const core::AttentionProblem& problem, const Tiling& tiling, Arena& arena)
       : key_stride(scratch_stride<Scalar>(problem.head_dim)),
         value_stride(scratch_stride<Scalar>(problem.value_dim)),
-        panels(arena.take<PanelState<Scalar>>(tiling.block_rows / kPanelRows<Scalar>)),
+        panels(arena.take<PanelState<Scalar>>(tiling.block_heads * tiling.block_rows /
+                                              kPanelRows<Scalar>)),
         tiles(arena.take<KeyTile<Scalar>>(2)),
-        queries(arena.take<Scalar>(tiling.block_rows * padded(problem.head_dim))),
-        outputs(arena.take<Scalar>(tiling.block_rows * padded(problem.value_dim))),
+        queries(
+            arena.take<Scalar>(tiling.block_heads * tiling.block_rows * padded(problem.head_dim))),
+        outputs(
+            arena.take<Scalar>(tiling.block_heads * tiling.block_rows * padded(problem.value_dim))),
         keys(arena.take<Scalar>(2 * tiling.tile_keys * key_stride)),
         values(arena.take<Scalar>(2 * tiling.tile_keys * value_stride)),
         scores(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),

@@ -76,6 +76,14 @@ TILEWISE_INLINE void fill_zero(T* to, i64 count) {
   __builtin_memset(to, 0, count * sizeof(T));
 }
 
+template <class V, int Count>
+TILEWISE_INLINE void clear(V (&registers)[Count]) {
+  TILEWISE_UNROLL
+  for (V& vector : registers) {
+    vector = V{};
+  }
+}
+
 // Lane i of the result is lane Pick::lane(i, lanes) of a followed by b.
 template <class Pick, class V, int... Lane>
 TILEWISE_INLINE V shuffle(V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {

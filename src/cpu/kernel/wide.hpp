@@ -34,9 +34,7 @@ class WideLayout {
 
   static int width_for(int rows) { return round_up(rows, kLanes<Scalar>); }
 
-  static int key_step(const Panel<Scalar>& /*panel*/) {
-    return kMicroRows;
-  }
+  static int key_step(const Panel<Scalar>& /*panel*/) { return kMicroRows; }
 
   // How often score() and accumulate() together step the prefetcher for a whole tile.
   [[nodiscard]] int prefetch_steps(const Panel<Scalar>& /*panel*/, int keys) const {
