@@ -1,0 +1,53 @@
+// An attention call that owns its tensors.
+#pragma once
+
+#include <optional>
+#include <random>
+
+#include <tilewise/tilewise.hpp>
+
+#include "tensor.hpp"
+
+namespace tilewise::cpu_test {
+
+struct Sizes {
+  int batch = 1;
+  int queries = 1;
+  int keys = 1;
+  int heads = 1;
+  int kv_heads = 1;
+  int dim = 64;
+  int value_dim = dim;
+};
+
+struct Output {
+  Tensor out;
+  Tensor lse;
+};
+
+// A packed call keeps a batch dimension of 1 here, which the library is not shown.
+struct Call {
+  // Q, K and V are random and normal.
+  Call(DType type, const Sizes& sizes, Storage storage = Storage::Contiguous, unsigned seed = 0);
+
+  // Q is 0 and V[j] is j + 1, so an output is the mean of j + 1 over the visible keys.
+  static Call probe(DType type, const Sizes& sizes);
+
+  Tensor normal(DType element, const Shape& shape);
+
+  [[nodiscard]] Output blank_output() const;
+  [[nodiscard]] AttentionTensors tensors(const Output& output) const;
+  [[nodiscard]] Output run(const Execution& execution = {.threads = 1}) const;
+
+  DType type;
+  Sizes sizes;
+  Storage storage;
+  std::mt19937 random;
+  Tensor q, k, v;
+  std::optional<Tensor> q_offsets, k_offsets, key_lengths, bias, mask, alibi_slopes, sinks;
+  AttentionOptions options;
+};
+
+Tensor vector_of(DType type, const std::vector<double>& values);
+
+}  // namespace tilewise::cpu_test
