@@ -70,3 +70,37 @@ def test_captured_activations_reproduce_the_models_attention(script):
     for layer, head in enumerate((0, 1, 0)):
         last_row = (k[:, layer] @ q[-1, layer] / 8**0.5).softmax(0)
         torch.testing.assert_close(last_row, weights[layer][0, head, -1])
+
+
+@pytest.fixture
+def tiny_model(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+    words = {word: index for index, word in enumerate(["?", "the", "a", "is", "of", "to"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    config = transformers.LlamaConfig(
+        vocab_size=len(words),
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        max_position_embeddings=200,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def test_the_demo_runs_each_layer_through_the_kernel(script, tiny_model, capsys):
+    script("examples/demo.py", "--model", tiny_model)["main"]()
+    output = " ".join(capsys.readouterr().out.split())
+    assert "reads 200 tokens" in output
+    assert "calls to our kernel 0 3" in output
+
+
+def test_the_demo_names_a_model_that_it_cannot_load(script, tmp_path):
+    pytest.importorskip("transformers")
+    with pytest.raises(SystemExit, match="cannot load the model"):
+        script("examples/demo.py", "--model", str(tmp_path))["main"]()
