@@ -73,10 +73,10 @@ def test_contenders_replay_from_graphs(kind):
 @pytest.mark.parametrize("kind", ["window", "bias", "packed"])
 def test_flex_is_given_the_same_problem(kind, monkeypatch):
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     case = KINDS[kind]
     inputs = make_inputs(case, CPU)
-    with torch.compiler.set_stance("force_eager"):
-        output = CONTENDERS["flex"].prepare(case, inputs)()
+    output = CONTENDERS["flex"].prepare(case, inputs)()
     assert Reference(case, inputs).error(output) < 1e-5
 
 

@@ -65,9 +65,8 @@ def test_info_needs_no_pytorch(tmp_path):
     assert f"Kernel cache: {tmp_path}" in result.stdout
     for part in _core.components():
         status = "(in use|available)" if part.available else "unavailable"
-        assert re.search(
-            rf"{re.escape(part.name)} +{status} +{re.escape(part.detail.split()[0])}", result.stdout
-        )
+        detail = re.escape(part.detail.partition(" ")[0])
+        assert re.search(rf"{re.escape(part.name)} +{status} +{detail}", result.stdout)
 
 
 def test_bench_says_that_it_needs_pytorch():
