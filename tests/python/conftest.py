@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite("oracle", "inputs", "models")
 
@@ -11,7 +11,12 @@ from inputs import Maker  # noqa: E402
 from tilewise import _numpy, _torch  # noqa: E402
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.explicit, Phase.generate],  # shrinking a numerical failure takes many minutes
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

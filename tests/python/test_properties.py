@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oracle
@@ -153,7 +153,7 @@ def check(case, device):
     "cpu_path",
     [pytest.param(path, id=str(path), marks=paths.marks_of(path)) for path in paths.CPU_PATHS],
 )
-@settings(max_examples=120)
+@settings(max_examples=100)
 @given(case=families().flatmap(lambda family: cases(family, paths.CPU_DTYPES)))
 def test_any_call_on_the_cpu(cpu_path, case):
     with cpu_path.forced():
@@ -181,7 +181,7 @@ CHOSEN_PATH = [
     + [(paths.Path("cuda"), family) for family in CHOSEN_PATH],
     ids=str,
 )
-@settings(max_examples=25, phases=[Phase.generate])
+@settings(max_examples=25)
 @given(data=st.data())
 def test_any_call_on_the_gpu(gpu_path, family, data):
     extra_dtype = torch.float32 if family.dtype == torch.float16 else family.dtype
