@@ -51,7 +51,8 @@ add_library(fake_driver SHARED driver/fake_driver.cpp)
 set_target_properties(fake_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY fake CXX_VISIBILITY_PRESET default)
 target_include_directories(fake_driver PRIVATE ${PROJECT_SOURCE_DIR}/src .)
-tilewise_add_test(driver_test driver/gpu_test.cpp driver/unusable_gpu_test.cpp)
+tilewise_add_test(driver_test driver/gpu_test.cpp driver/unusable_gpu_test.cpp
+  driver/whole_call_test.cpp)
 target_link_libraries(driver_test PRIVATE fake_driver)
 # RPATH, unlike RUNPATH, wins over a real driver on LD_LIBRARY_PATH.
 target_link_options(driver_test PRIVATE LINKER:--disable-new-dtags)
