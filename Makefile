@@ -63,13 +63,14 @@ clean:
 
 $(VENV)/tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet 'cmake>=3.25' ninja 'scikit-build-core>=1.1' 'nanobind>=3.1'
+	$(BIN)/python -m pip install --no-compile --quiet \
+	  'cmake>=3.25' ninja 'scikit-build-core>=1.1' 'nanobind>=3.1'
 	touch $@
 
 # An editable install: Python files are used in place, so only a new one needs another.
 $(INSTALLED): $(VENV)/tools CMakeLists.txt $(call files,cmake include src bindings,*) \
               $(shell find python -type d ! -name __pycache__)
-	$(BIN)/python -m pip install --no-build-isolation --editable '.[dev]' \
+	$(BIN)/python -m pip install --no-compile --no-build-isolation --editable '.[dev]' \
 	  --config-settings build-dir=$(BUILD) \
 	  --config-settings build.targets=_core \
 	  --config-settings cmake.define.TILEWISE_BUILD_TESTS=ON \
