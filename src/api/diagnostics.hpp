@@ -24,7 +24,8 @@ struct KernelSet {
   DType dtype = DType::BFloat16;
   int head_dim = 0;
   int value_dim = 0;
-  // Used together in each call: any of "softcap", "alibi", "bias", "mask" and "sinks".
+  // Used together in each call: any of "softcap", "alibi", "bias", "mask", "sinks" and
+  // "dropout". "backward" adds the kernels of the backward pass.
   std::vector<std::string> features;
 };
 

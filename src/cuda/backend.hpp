@@ -70,7 +70,8 @@ struct KernelRequest {
   core::Element type = core::Element::BFloat16;
   int head_dim = 0;
   int value_dim = 0;
-  // Used together in each call: any of "softcap", "alibi", "bias", "mask" and "sinks".
+  // Used together in each call: any of "softcap", "alibi", "bias", "mask", "sinks" and
+  // "dropout". "backward" adds the kernels of the backward pass.
   std::vector<std::string> features;
 };
 

@@ -16,10 +16,6 @@ std::string words_for(const ExpectedShape& expected) {
          ") = " + list_of(sizes_of(expected));
 }
 
-bool has_elements(const TensorView& view) {
-  return std::ranges::none_of(shape_of(view), [](std::int64_t size) { return size == 0; });
-}
-
 std::string layout_of(const std::optional<TensorView>& view) {
   if (!view) {
     return "not given";
@@ -50,6 +46,10 @@ core::Strided with_unit_columns(core::Strided tensor, const TensorView& view) {
 }
 
 }  // namespace
+
+bool has_elements(const TensorView& view) {
+  return std::ranges::none_of(shape_of(view), [](std::int64_t size) { return size == 0; });
+}
 
 std::string_view name_of(DType dtype) {
   constexpr std::array kNames = {"float16", "bfloat16", "float32", "float64",

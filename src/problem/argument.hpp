@@ -21,6 +21,8 @@ template <class Exception = InvalidArgument, class... Pieces>
   throw Exception(text.str());
 }
 
+bool has_elements(const TensorView& view);
+
 std::string_view name_of(DType dtype);
 std::string name_of(Device device);
 std::string list_of(std::span<const std::int64_t> values);

@@ -30,7 +30,7 @@ void check_gradient(std::string_view name, const std::optional<TensorView>& grad
 
 core::Strided lowered(const std::optional<TensorView>& view,
                       core::Strided (*layout)(const TensorView&)) {
-  return view ? layout(*view) : core::Strided{};
+  return view && has_elements(*view) ? layout(*view) : core::Strided{};
 }
 
 }  // namespace

@@ -13,6 +13,10 @@ class Overrides {
 
   [[nodiscard]] std::optional<int> find(std::string_view name) const;
 
+  [[nodiscard]] bool flag(std::string_view name, bool otherwise) const {
+    return find(name).value_or(otherwise ? 1 : 0) != 0;
+  }
+
  private:
   std::string_view text_;
 };

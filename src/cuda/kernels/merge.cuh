@@ -1,8 +1,7 @@
 // Joins partial results, one warp a row: the splits of one call, or the parts a user gives.
 #pragma once
 
-#include "cuda/kernels/parameters.hpp"
-#include "cuda/tile/variant.cuh"
+#include "cuda/kernels/statistics.cuh"
 
 namespace tilewise::kernels {
 
@@ -21,23 +20,6 @@ struct FloatMath {
   TILEWISE_INLINE static float log(float x) { return logf(x); }
 };
 
-struct RowPlace {
-  int batch, head, row;
-};
-
-// Calls visit(index, place) for this warp's share of the rows, in the order (batch, head, row).
-template <class Visitor>
-TILEWISE_INLINE void for_each_row(int batches, int heads, int rows, const Visitor& visit) {
-  constexpr int kWarps = kMergeThreads / ptx::kWarpThreads;
-  const i64 count = i64{batches} * heads * rows;
-  for (i64 index = i64{blockIdx.x} * kWarps + ptx::warp(); index < count;
-       index += i64{gridDim.x} * kWarps) {
-    const i64 column = index / rows;
-    visit(index, RowPlace{static_cast<int>(column / heads), static_cast<int>(column % heads),
-                          static_cast<int>(index - column * rows)});
-  }
-}
-
 template <class Math, class StatisticsOf>
 TILEWISE_INLINE core::RowStatistics<Math> join_statistics(int parts,
                                                           const StatisticsOf& statistics_of) {
@@ -55,7 +37,7 @@ TILEWISE_INLINE core::RowStatistics<Math> join_statistics(int parts,
 template <Element kType, class Math, class StatisticsOf, class ValueOf>
 TILEWISE_INLINE void write_joined(const core::RowStatistics<Math>& joint, int parts, int columns,
                                   const StatisticsOf& statistics_of, const ValueOf& value_of,
-                                  const core::Partial& result, const RowPlace& place) {
+                                  const core::Strided& out, const RowPlace& place) {
   using Scalar = typename Math::Scalar;
   constexpr int kPerLane = core::kMaxHeadDim / ptx::kWarpThreads;
   Scalar sums[kPerLane] = {};
@@ -74,12 +56,9 @@ TILEWISE_INLINE void write_joined(const core::RowStatistics<Math>& joint, int pa
   for (int slot = 0; slot < kPerLane; ++slot) {
     const int column = slot * ptx::kWarpThreads + ptx::lane();
     if (column < columns) {
-      *result.out.at<tile::Stored<kType>>(place.batch, place.head, place.row, column) =
+      *out.at<tile::Stored<kType>>(place.batch, place.head, place.row, column) =
           tile::narrow<kType>(sums[slot]);
     }
-  }
-  if (result.lse.data != nullptr && ptx::lane() == 0) {
-    *result.lse.at<Scalar>(place.batch, place.head, place.row) = joint.lse();
   }
 }
 
@@ -95,12 +74,15 @@ TILEWISE_INLINE void combine_splits(const CombineParameters& parameters) {
       return tile::RowStatistics{pair.x, pair.y};
     };
     const auto value_of = [&](int split, int column) {
-      return parameters.results.outputs[(first + split) * problem.value_dim + column];
+      return parameters.results.outputs[(first + split) * problem.value_dim + column] * Variant::gain(problem.features);
     };
     tile::RowStatistics joint = join_statistics<tile::Math>(parameters.splits, statistics_of);
     Variant::complete(problem.features, place.batch, place.head, joint);
     write_joined<kType>(joint, parameters.splits, problem.value_dim, statistics_of, value_of,
-                        {problem.out, problem.lse}, place);
+                        problem.out, place);
+    if (ptx::lane() == 0) {
+      write_statistics(problem, place, joint);
+    }
   });
 }
 
@@ -120,8 +102,39 @@ TILEWISE_INLINE void merge_parts(const MergeParameters<kCapacity>& parameters) {
       return tile::widen<kType>(
           *out.at<const tile::Stored<kType>>(place.batch, place.head, place.row, column));
     };
-    write_joined<kType>(join_statistics<Math>(parameters.count, statistics_of), parameters.count,
-                        problem.value_dim, statistics_of, value_of, problem.result, place);
+    const Statistics joint = join_statistics<Math>(parameters.count, statistics_of);
+    write_joined<kType>(joint, parameters.count, problem.value_dim, statistics_of, value_of,
+                        problem.result.out, place);
+    if (ptx::lane() == 0) {
+      *problem.result.lse.at<Scalar>(place.batch, place.head, place.row) = joint.lse();
+    }
+  });
+}
+
+template <Element kType, class Math>
+TILEWISE_INLINE void merge_backward(const core::MergeBackwardProblem& problem) {
+  using Scalar = typename Math::Scalar;
+  const core::MergeProblem& forward = problem.forward;
+  for_each_row(forward.batches, forward.heads, forward.rows, [&](i64, const RowPlace& at) {
+    const auto lse_of = [&](const core::Partial& partial) -> Scalar& {
+      return *partial.lse.at<Scalar>(at.batch, at.head, at.row);
+    };
+    const auto out_of = [&](const core::Partial& partial, int column) -> tile::Stored<kType>& {
+      return *partial.out.at<tile::Stored<kType>>(at.batch, at.head, at.row, column);
+    };
+    const bool is_blind = lse_of(problem.part) < core::RowStatistics<Math>::kLowest;
+    const Scalar weight = Math::exp(lse_of(problem.part) - lse_of(forward.result));
+    Scalar dot = 0;
+    for (int column = ptx::lane(); column < forward.value_dim; column += ptx::kWarpThreads) {
+      const Scalar gradient = tile::widen<kType>(out_of(problem.d_result, column));
+      dot += gradient * (tile::widen<kType>(out_of(problem.part, column)) -
+                         tile::widen<kType>(out_of(forward.result, column)));
+      out_of(problem.d_part, column) = tile::narrow<kType>(is_blind ? 0 : weight * gradient);
+    }
+    dot = warp_sum(dot);
+    if (ptx::lane() == 0) {
+      lse_of(problem.d_part) = is_blind ? 0 : weight * (dot + lse_of(problem.d_result));
+    }
   });
 }
 

@@ -42,6 +42,6 @@ struct MergeParameters {
   core::Partial parts[kCapacity];
 };
 
-inline constexpr int kMergeThreads = 128;  // one warp a row
+inline constexpr int kRowKernelThreads = 128;
 
 }  // namespace tilewise::kernels

@@ -1,4 +1,4 @@
-// Numbers the work of a forward pass, for a persistent grid to take in order. Tested on the host.
+// Numbers the work of a pass, for a persistent grid to take in order. Tested on the host.
 #pragma once
 
 #include "core/problem.hpp"
@@ -6,96 +6,121 @@
 
 namespace tilewise::kernels {
 
-// One tile of query rows, and the keys it meets. With packed heads, row r is query r / pack of
-// head `head + r % pack`; otherwise pack is 1.
+// What the rows of a tile of scores are.
+enum class Side : core::u8 { Queries, Keys };
+
+// One tile of rows, and the tiles of the other side that it meets. With packed heads, row r is
+// query r / pack of head `head + r % pack`.
 struct alignas(16) Work {
   core::Sequence sequence;
-  core::TileWalk walk;  // never empty: a tile that sees nothing gets one key tile with no keys
+  core::TileWalk walk;
   int batch = 0;
   int head = 0;
   int first_row = 0;
+  int rows = 0;   // of the whole sequence; keys past its length count, as they get a gradient
+  int place = 0;  // the sequence's index, which is not `batch` for rows past the last offset
   int split = 0;
 
   // What tells the other warps that no work is left.
-  [[nodiscard]] TILEWISE_INLINE bool is_stop() const { return walk.tiles.end == 0; }
+  [[nodiscard]] TILEWISE_INLINE bool is_stop() const { return rows == 0; }
 };
 
-// A column is one split of one group of packed heads, in one sequence or, when sequences are
-// packed, across all of them. Columns are taken in sections whose keys and values fit in L2.
-// Within a section late tiles go first: under a causal mask they are the long ones.
+// Packed sequences need no table of tiles: sequence `place` starts at this tile, which leaves room
+// for all its rows and wastes at most one number.
+TILEWISE_INLINE core::u32 first_tile_of(int place, int first_row, int tile_rows) {
+  return static_cast<core::u32>(first_row / tile_rows) + place;
+}
+
+// A strip is all the tiles of one split of one group of heads, in one sequence or, when sequences
+// are packed, across all of them. Strips are taken in sections whose inputs fit in L2. Within a
+// section, the tiles that a causal mask makes long go first.
 struct Schedule {
-  int pack = 1;
+  core::u32 tiles_per_strip = 0;
+  core::u32 strips = 0;
+  core::u32 section_strips = 1;
+  core::u32 last_section_strips = 1;
+  int head_step = 1;  // heads in a group
+  int pack = 1;       // of those, how many share a tile
   int splits = 1;
-  core::u32 tiles_per_column = 0;
-  core::u32 columns = 0;
-  core::u32 section_columns = 1;
+  // One block takes an item for all sequences, or all heads, in turn, when their sums must be
+  // added in a fixed order. Such a dimension has no strips of its own.
+  int serial_batches = 1;
+  int serial_heads = 1;
 
-  [[nodiscard]] TILEWISE_INLINE core::u32 items() const { return tiles_per_column * columns; }
+  [[nodiscard]] TILEWISE_INLINE core::u32 items() const { return tiles_per_strip * strips; }
 
-  // Packed sequences need no table of tiles: sequence s starts at this tile, which leaves room
-  // for all of its rows and wastes at most one number.
-  [[nodiscard]] TILEWISE_INLINE core::u32 first_tile(int q_start, int index, int tile_rows) const {
-    return static_cast<core::u32>(q_start * pack / tile_rows) + index;
-  }
-
-  // False for a number that stands for no rows.
-  TILEWISE_INLINE bool decode(const core::AttentionProblem& problem, core::u32 item, int tile_rows,
-                              int tile_keys, Work& work) const {
+  // Fills in everything but the walk. False for a number that stands for no rows.
+  template <Side kSide>
+  TILEWISE_INLINE bool locate(const core::AttentionProblem& problem, core::u32 item, int tile_rows,
+                              Work& work, core::u32 turn = 0) const {
     // Counting from the end puts a short section first, where it cannot unbalance the finish.
     const core::u32 from_end = items() - 1 - item;
-    const core::u32 first_column = from_end / (section_columns * tiles_per_column) * section_columns;
-    const core::u32 width = core::lesser(section_columns, columns - first_column);
-    const core::u32 within = from_end - first_column * tiles_per_column;
-    core::u32 tile = within / width;
-    core::u32 column = first_column + within % width;
+    const core::u32 reach = from_end / tiles_per_strip;
+    const bool is_last = reach < last_section_strips;
+    const core::u32 first_strip = is_last ? 0 : reach - (reach - last_section_strips) % section_strips;
+    const core::u32 width = is_last ? last_section_strips : core::lesser(section_strips, strips - first_strip);
+    const core::u32 within = from_end - first_strip * tiles_per_strip;
+    core::u32 tile = kSide == Side::Queries ? within / width : tiles_per_strip - 1 - within / width;
+    core::u32 strip = first_strip + within % width;
 
-    const core::u32 head_groups = problem.heads / pack;
-    work.head = static_cast<int>(column % head_groups) * pack;
-    column /= head_groups;
-    work.split = static_cast<int>(column % splits);
-    work.batch = static_cast<int>(column / splits);
-    if (problem.batch.packed()) {
-      tile = find_sequence(problem.batch, tile, tile_rows, work);
+    const core::u32 head_groups = problem.heads / head_step;
+    work.head = static_cast<int>(strip % head_groups * head_step + turn % serial_heads);
+    strip /= head_groups;
+    work.split = static_cast<int>(strip % splits);
+    work.place = static_cast<int>(strip / splits + turn / serial_heads);
+
+    const core::Batch& batch = problem.batch;
+    const core::IndexArray& offsets = kSide == Side::Queries ? batch.q_offsets : batch.k_offsets;
+    core::Range rows = {0, kSide == Side::Queries ? batch.q_rows : batch.k_rows};
+    if (batch.packed()) {
+      work.place = find_sequence(offsets, batch.sequences, rows.end, tile, tile_rows);
+      rows.begin = offsets.bounded(work.place, 0, rows.end);
+      tile -= first_tile_of(work.place, rows.begin * pack, tile_rows);
+      if (work.place < batch.sequences) {
+        rows.end = offsets.bounded(work.place + 1, rows.begin, rows.end);
+      }
+    }
+    work.batch = core::lesser(work.place, batch.sequences - 1);
+    // Rows past the last offset form one more sequence, which sees nothing, so they are written.
+    work.sequence = work.place < batch.sequences ? batch.sequence(work.place)
+                    : kSide == Side::Queries     ? core::Sequence{rows.begin, rows.size(), 0, 0}
+                                                 : core::Sequence{0, 0, rows.begin, 0};
+    work.rows = rows.size() * pack;
+    work.first_row = static_cast<int>(tile * tile_rows);
+    return tile < static_cast<core::u32>(core::ceil_div(work.rows, tile_rows));
+  }
+
+  template <Side kSide>
+  [[nodiscard]] TILEWISE_INLINE core::TileWalk walk(const core::Band& band, const Work& work,
+                                                    int tile_rows, int tile_columns) const {
+    const int end = work.first_row + tile_rows;
+    if constexpr (kSide == Side::Queries) {
+      const core::Range queries = {work.first_row / pack, (core::lesser(end, work.rows) - 1) / pack + 1};
+      return core::walk_keys(band, work.sequence, queries, tile_columns).split(work.split, splits);
     } else {
-      work.sequence = problem.batch.sequence(work.batch);
+      const core::Range keys = {work.first_row, core::lesser(end, work.sequence.keys)};
+      if (keys.size() == 0) {
+        return {};
+      }
+      // Rows past the sequence's keys must be masked in every tile.
+      const core::TileWalk whole = core::walk_queries(band, work.sequence, keys, tile_columns);
+      return {whole.tiles, keys.end == end ? whole.full : core::Range{}};
     }
-
-    const int rows = work.sequence.queries * pack;
-    if (tile >= static_cast<core::u32>(core::ceil_div(rows, tile_rows))) {
-      return false;
-    }
-    work.first_row = static_cast<int>(tile) * tile_rows;
-    const int last_row = core::lesser(work.first_row + tile_rows, rows) - 1;
-    const core::Range queries = {work.first_row / pack, last_row / pack + 1};
-    work.walk =
-        core::walk_keys(problem.band, work.sequence, queries, tile_keys).split(work.split, splits);
-    if (work.walk.tiles.size() == 0) {
-      work.sequence.keys = 0;
-      work.walk = {{0, 1}, {}};
-    }
-    return true;
   }
 
  private:
-  // Returns the tile's index in its sequence. Rows past the last offset form one more sequence,
-  // with no keys, so that they too are written.
-  TILEWISE_INLINE core::u32 find_sequence(const core::Batch& batch, core::u32 tile, int tile_rows,
-                                          Work& work) const {
-    const auto start_of = [&](int index) { return batch.q_offsets.bounded(index, 0, batch.q_rows); };
+  [[nodiscard]] TILEWISE_INLINE int find_sequence(const core::IndexArray& offsets, int sequences,
+                                                  int rows, core::u32 tile, int tile_rows) const {
     int low = 0;
-    for (int high = batch.sequences; low < high;) {
+    for (int high = sequences; low < high;) {
       const int middle = (low + high + 1) / 2;
-      if (first_tile(start_of(middle), middle, tile_rows) <= tile) {
+      if (first_tile_of(middle, offsets.bounded(middle, 0, rows) * pack, tile_rows) <= tile) {
         low = middle;
       } else {
         high = middle - 1;
       }
     }
-    work.batch = core::lesser(low, batch.sequences - 1);
-    work.sequence = low < batch.sequences
-                        ? batch.sequence(low)
-                        : core::Sequence{start_of(low), batch.q_rows - start_of(low), 0, 0};
-    return tile - first_tile(work.sequence.q_start, low, tile_rows);
+    return low;
   }
 };
 

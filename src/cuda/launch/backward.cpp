@@ -1,16 +1,140 @@
-#include <tilewise/error.hpp>
+#include <optional>
 
 #include "cuda/backend.hpp"
+#include "cuda/launch/devices.hpp"
+#include "cuda/launch/loaded_kernels.hpp"
+#include "cuda/launch/part_gradients.hpp"
+#include "cuda/launch/row_map.hpp"
 
 namespace tilewise::cuda {
+namespace {
 
-BackwardPlan::BackwardPlan(const core::BackwardProblem&, int) {
-  throw Unavailable("the CUDA back end has no backward pass");
+using kernels::QueryTiles;
+using kernels::sm90::BackwardConfig;
+
+// Bulk additions are fastest on whole cache lines, and the caller's workspace need not start on one.
+constexpr std::size_t kLineBytes = 128;
+
+std::uint64_t addresses_of(const core::BackwardProblem& problem) {
+  const core::AttentionProblem& forward = problem.forward;
+  return address_signature({&forward.q, &forward.k, &forward.v, &forward.out, &problem.d_out, &problem.dq,
+                            &problem.dk, &problem.dv, &problem.d_features.of<core::Bias>()},
+                           forward.features);
 }
-std::size_t BackwardPlan::workspace_bytes() const { return 0; }
-void BackwardPlan::run(const core::BackwardProblem&, const Execution&) const {}
-void merge_backward(const core::MergeBackwardProblem&, int, const Execution&) {
-  throw Unavailable("the CUDA back end has no backward pass");
+
+void encode_maps(const BackwardConfig& config, kernels::BackwardParameters& into) {
+  const core::AttentionProblem& problem = into.problem.forward;
+  const core::Batch& batch = problem.batch;
+  const auto encode = [&](kernels::TensorMap& map, bool of_keys, bool of_values, int tile_rows) {
+    const core::Strided& values = of_keys ? problem.v : into.problem.d_out;
+    const RowCounts counts = {batch.sequences, of_keys ? problem.kv_heads : problem.heads,
+                              of_keys ? batch.k_rows : batch.q_rows,
+                              of_values ? problem.value_dim : problem.head_dim};
+    encode_tensor_map(&map, describe_rows(of_values ? values : of_keys ? problem.k : problem.q, counts, tile_rows));
+  };
+  encode(into.row_map, config.key_major, false, tile::kWarpgroupRows);
+  encode(into.row_value_map, config.key_major, true, tile::kWarpgroupRows);
+  encode(into.column_map, !config.key_major, false, config.tile_columns);
+  encode(into.column_value_map, !config.key_major, true, config.tile_columns);
+}
+
+}  // namespace
+
+// The workspace holds the passes' counters, dQ's sums, the queries' arrays, then the parts' shares.
+struct BackwardPlan::State {
+  const Gpu* gpu = nullptr;
+  int device = 0;
+  std::uint64_t addresses = 0;
+  BackwardChoice choice;
+  std::optional<PartGradients> parts;  // empty when there are no queries
+  const Kernel* prepare = nullptr;
+  std::vector<const Kernel*> passes;
+  const Kernel* finish_dq = nullptr;
+  std::size_t arrays_offset = 0;
+  std::size_t parts_offset = 0;
+  std::size_t workspace_bytes = 0;
+};
+
+BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
+  const Gpu& gpu = supported_gpu(device);
+  auto state = std::make_shared<State>();
+  state_ = state;
+  state->gpu = &gpu;
+  state->device = device;
+  state->addresses = addresses_of(problem);
+  if (problem.forward.has_no_rows()) {
+    return;
+  }
+  state->choice = choose_backward(problem, hardware_of(gpu), problem::Overrides::from_environment());
+  const BackwardChoice& choice = state->choice;
+  state->prepare = &loaded_kernel(gpu, prepare_queries_entry(problem.forward, choice.reads_vectors));
+  for (const BackwardPass& pass : choice.passes) {
+    state->passes.push_back(&loaded_kernel(gpu, pass.kernel));
+  }
+  if (choice.adds_dq) {
+    state->finish_dq = &loaded_kernel(gpu, finish_dq_entry(problem.dq.type, choice.stores_vectors));
+  }
+  const PartGradients& parts = state->parts.emplace(problem, choice.part_gradients, gpu);
+
+  const std::size_t tile_floats = choice.query_tiles.items() * sizeof(float);
+  state->arrays_offset =
+      kLineBytes + (choice.adds_dq ? tile_floats * QueryTiles::kSlices * QueryTiles::kSliceFloats : 0);
+  state->parts_offset = state->arrays_offset + tile_floats * kernels::kQueryArrays * choice.query_tile_rows;
+  state->workspace_bytes = state->parts_offset + parts.workspace_bytes() + kLineBytes;
+}
+
+std::size_t BackwardPlan::workspace_bytes() const { return state_->workspace_bytes; }
+
+void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& execution) const {
+  const State& state = *state_;
+  if (addresses_of(problem) != state.addresses) {
+    run_realigned<BackwardPlan>(problem, state.device, execution);
+    return;
+  }
+  const ContextScope context(*state.gpu);
+  if (!state.parts) {
+    clear_gradients(problem, *state.gpu, execution.stream);
+    return;
+  }
+
+  const BackwardChoice& choice = state.choice;
+  std::byte* workspace = static_cast<std::byte*>(execution.workspace);
+  workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kLineBytes;
+  const PartGradients::Targets targets = state.parts->begin(problem, workspace + state.parts_offset, execution.stream);
+  const kernels::QueryTileParameters queries = {
+      .problem = problem,
+      .schedule = choice.query_tiles,
+      .tiles = {.arrays = reinterpret_cast<float*>(workspace + state.arrays_offset),
+                .dq_sums = choice.adds_dq ? reinterpret_cast<float*>(workspace + kLineBytes) : nullptr,
+                .rows = choice.query_tile_rows,
+                .per_strip = choice.query_tiles.tiles_per_strip},
+      .counters = reinterpret_cast<core::u32*>(workspace),
+      .sink_shares = targets.of_extra_logit};
+  Launch query_launch = {choice.query_tiles.items(), kernels::kQueryTileThreads, execution.stream};
+  state.prepare->launch(query_launch, &queries);
+
+  for (std::size_t index = 0; index < choice.passes.size(); ++index) {
+    const auto& [kernel, grid] = choice.passes[index];
+    kernels::BackwardParameters parameters = {};
+    parameters.problem = problem;
+    parameters.schedule = grid.schedule;
+    parameters.claimed_items = grid.claims_work ? queries.counters + index : nullptr;
+    parameters.tiles = queries.tiles;
+    parameters.targets = targets.of_passes;
+    if (kernel.config.granule == tile::kByTma) {
+      encode_maps(kernel.config, parameters);
+    }
+    state.passes[index]->launch({.blocks = grid.blocks,
+                                 .threads = BackwardConfig::kThreads,
+                                 .stream = execution.stream,
+                                 .overlaps_previous = true},
+                                &parameters);
+  }
+  if (state.finish_dq != nullptr) {
+    query_launch.overlaps_previous = true;
+    state.finish_dq->launch(query_launch, &queries);
+  }
+  state.parts->finish(problem, workspace + state.parts_offset, execution.stream);
 }
 
 }  // namespace tilewise::cuda

@@ -39,7 +39,7 @@ const Kernel& loaded_kernel(const Gpu& gpu, const std::string& name, int shared_
 }
 
 unsigned blocks_for_rows(const Gpu& gpu, core::i64 rows) {
-  constexpr core::i64 kRowsPerBlock = kernels::kMergeThreads / 32;
+  constexpr core::i64 kRowsPerBlock = kernels::kRowKernelThreads / 32;
   return std::min(core::ceil_div(rows, kRowsPerBlock), core::i64{64} * gpu.multiprocessors());
 }
 

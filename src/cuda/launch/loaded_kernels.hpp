@@ -13,8 +13,8 @@ const Kernel& loaded_kernel(const Gpu& gpu, const std::string& name, int shared_
                             const std::function<jit::Program()>& make_program);
 
 template <class Description>
-const Kernel& loaded_kernel(const Gpu& gpu, const Description& description, int shared_bytes = 0) {
-  return loaded_kernel(gpu, name_of(description), shared_bytes,
+const Kernel& loaded_kernel(const Gpu& gpu, const Description& description) {
+  return loaded_kernel(gpu, name_of(description), description.shared_bytes(),
                        [&] { return program_of(description); });
 }
 

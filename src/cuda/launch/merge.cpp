@@ -8,15 +8,20 @@
 namespace tilewise::cuda {
 namespace {
 
+void launch_on_rows(const Kernel& kernel, const Gpu& gpu, const core::MergeProblem& problem,
+                    const void* parameters, void* stream) {
+  const core::i64 rows = core::i64{problem.batches} * problem.heads * problem.rows;
+  const ContextScope context(gpu);
+  kernel.launch({blocks_for_rows(gpu, rows), kernels::kRowKernelThreads, stream}, parameters);
+}
+
 template <int kCapacity>
 void launch_merge(const core::MergeProblem& problem, std::span<const core::Partial> parts,
                   const Gpu& gpu, void* stream) {
-  const Kernel& kernel = loaded_kernel(gpu, MergeKernel{problem.result.out.type, kCapacity});
+  const Kernel& kernel = loaded_kernel(gpu, merge_entry(problem.result.out.type, kCapacity));
   kernels::MergeParameters<kCapacity> parameters = {problem, static_cast<int>(parts.size()), {}};
   std::ranges::copy(parts, std::begin(parameters.parts));
-  const core::i64 rows = core::i64{problem.batches} * problem.heads * problem.rows;
-  const ContextScope context(gpu);
-  kernel.launch({blocks_for_rows(gpu, rows), kernels::kMergeThreads, stream}, &parameters);
+  launch_on_rows(kernel, gpu, problem, &parameters, stream);
 }
 
 }  // namespace
@@ -29,6 +34,12 @@ void merge(const core::MergeProblem& problem, std::span<const core::Partial> par
   } else {
     launch_merge<core::kMaxMergedParts>(problem, parts, gpu, execution.stream);
   }
+}
+
+void merge_backward(const core::MergeBackwardProblem& problem, int device, const Execution& execution) {
+  const Gpu& gpu = supported_gpu(device);
+  launch_on_rows(loaded_kernel(gpu, merge_backward_entry(problem.part.out.type)), gpu, problem.forward,
+                 &problem, execution.stream);
 }
 
 }  // namespace tilewise::cuda

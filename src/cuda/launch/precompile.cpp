@@ -30,8 +30,10 @@ core::Features features_of(const KernelRequest& request, core::i64 operand_row_s
       features.get<core::Mask>().operand = aligned_tensor(core::Element::Bool, operand_row_stride);
     } else if (name == "sinks") {
       features.get<core::Sinks>().logits = aligned_tensor(core::Element::Float32, 0);
-    } else {
-      problem::fail("feature '", name, "' is unknown; expected softcap, alibi, bias, mask or sinks");
+    } else if (name == "dropout") {
+      features.get<core::Dropout>().seed = aligned_tensor(core::Element::Int64, 0).data;
+    } else if (name != "backward") {
+      problem::fail("feature '", name, "' is unknown; expected softcap, alibi, bias, mask, sinks, dropout or backward");
     }
   }
   return features;
@@ -71,6 +73,22 @@ std::vector<core::AttentionProblem> sample_problems(const KernelRequest& request
   return problems;
 }
 
+// With the gradients of Q, K and V, in either mode.
+template <class Add>
+void add_backward(const core::AttentionProblem& forward, const problem::Overrides& forced, const Add& add) {
+  for (const bool deterministic : {false, true}) {
+    const BackwardChoice choice = choose_backward(
+        {forward, forward.out, {}, forward.q, forward.k, forward.v, {}, deterministic}, kH100, forced);
+    add(prepare_queries_entry(forward, choice.reads_vectors));
+    for (const BackwardPass& pass : choice.passes) {
+      add(pass.kernel);
+    }
+    if (choice.adds_dq) {
+      add(finish_dq_entry(forward.q.type, choice.stores_vectors));
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<jit::Program> programs_for(const KernelRequest& request) {
@@ -83,15 +101,24 @@ std::vector<jit::Program> programs_for(const KernelRequest& request) {
       named.emplace(name, program_of(kernel));
     }
   };
+  const bool trains = std::ranges::count(request.features, "backward") > 0;
   const auto forced = problem::Overrides::from_environment();
   for (const core::AttentionProblem& problem : sample_problems(request)) {
     const ForwardChoice choice = choose_forward(problem, kH100, forced);
     add(choice.kernel);
-    if (choice.schedule.splits > 1) {
-      add(CombineKernel{choice.kernel});
+    if (choice.grid.schedule.splits > 1) {
+      add(combine_entry(choice.kernel));
+    }
+    if (trains) {
+      add_backward(problem, forced, add);
     }
   }
-  add(MergeKernel{request.type, kFewMergedParts});
+  add(merge_entry(request.type, kFewMergedParts));
+  if (trains) {
+    add(merge_backward_entry(request.type));
+    add(sum_shares_entry());
+    add(round_values_entry());
+  }
 
   std::vector<jit::Program> programs;
   programs.reserve(named.size());

@@ -1,155 +1,210 @@
 #include "cuda/launch/programs.hpp"
 
 #include <array>
-#include <sstream>
+#include <type_traits>
 
 #include "cuda/driver/device_headers.hpp"
-#include "cuda/kernels/parameters.hpp"
+#include "cuda/kernels/backward_parameters.hpp"
 #include "problem/argument.hpp"
 
 namespace tilewise::cuda {
 namespace {
 
+using kernels::sm90::BackwardConfig;
 using kernels::sm90::ForwardConfig;
-using std::to_string;
+using kernels::sm90::OutputPath;
 
-std::string type_name(core::Element type) {
+// A constant as source text.
+struct Enumerator {
+  const char* type;
+  int value;
+};
+
+std::string text(const std::string& words) { return words; }
+std::string text(const char* words) { return words; }
+std::string text(int number) { return std::to_string(number); }
+std::string text(std::size_t number) { return std::to_string(number); }
+std::string text(bool flag) { return flag ? "true" : "false"; }
+std::string text(const Enumerator& constant) {
+  return std::string(constant.type).append("{").append(text(constant.value)).append("}");
+}
+std::string text(core::Element type) { return text(Enumerator{"Element", static_cast<int>(type)}); }
+
+template <class... Pieces>
+std::string join(const Pieces&... pieces) {
+  std::string whole;
+  ((whole += text(pieces)), ...);
+  return whole;
+}
+
+// An aggregate, given all of its fields in order.
+template <class First, class... Fields>
+std::string aggregate(const char* type, const First& first, const Fields&... fields) {
+  return join(type, "{", first, join(", ", fields)..., "}");
+}
+
+std::string word_for(core::Element type) {
   return std::string(problem::name_of(static_cast<DType>(type)));
 }
 
-template <class Enum>
-std::string enumerator(const char* type, Enum value) {
-  return std::string(type) + "{" + to_string(static_cast<int>(value)) + "}";
+template <class... Pieces>
+std::string when(bool applies, const Pieces&... pieces) {
+  return applies ? join(pieces...) : std::string();
 }
 
+// Binding every field by name fails to compile when one is added and forgotten here.
 std::string source_of(const ForwardConfig& config) {
-  std::ostringstream text;
-  text << std::boolalpha << "sm90::ForwardConfig{.type = " << enumerator("Element", config.type)
-       << ", .head_dim = " << to_string(config.head_dim)
-       << ", .value_dim = " << to_string(config.value_dim)
-       << ", .warpgroups = " << config.warpgroups << ", .tile_keys = " << config.tile_keys
-       << ", .stages = " << config.stages << ", .q_granule = " << config.q_granule
-       << ", .kv_granule = " << config.kv_granule
-       << ", .output = " << enumerator("sm90::OutputPath", config.output)
-       << ", .packs_heads = " << config.packs_heads << ", .scales_first = " << config.scales_first
-       << ", .q_in_registers = " << config.q_in_registers
-       << ", .takes_turns = " << config.takes_turns
-       << ", .skips_rescale = " << config.skips_rescale << "}";
-  return text.str();
+  const auto& [type, head_dim, value_dim, warpgroups, tile_columns, stages, q_granule, kv_granule, output,
+               packs_heads, scales_first, q_in_registers, takes_turns, skips_rescale] = config;
+  return aggregate("sm90::ForwardConfig", type, head_dim, value_dim, warpgroups, tile_columns, stages,
+                   q_granule, kv_granule, Enumerator{"sm90::OutputPath", static_cast<int>(output)},
+                   packs_heads, scales_first, q_in_registers, takes_turns, skips_rescale);
 }
 
-std::string variant_source(const std::vector<PartChoice>& parts, int tile_keys) {
+std::string source_of(const BackwardConfig& config) {
+  const auto& [type, head_dim, value_dim, key_major, differentiates, writes_rows, writes_dv, adds_dq,
+               tile_columns, row_stages, row_value_stages, column_stages, column_value_stages, granule,
+               stores_vectors, scales_first, starts_dv_early] = config;
+  return aggregate("sm90::BackwardConfig", type, head_dim, value_dim, key_major, differentiates,
+                   writes_rows, writes_dv, adds_dq, tile_columns, row_stages, row_value_stages,
+                   column_stages, column_value_stages, granule, stores_vectors, scales_first,
+                   starts_dv_early);
+}
+
+std::string source_of(const tile::PartConfig& config) {
+  const auto& [operand, type, one_query, transposed, gradient, gradient_in_pairs] = config;
+  return aggregate("PartConfig", Enumerator{"OperandPath", static_cast<int>(operand)}, type, one_query,
+                   transposed, Enumerator{"GradientPath", static_cast<int>(gradient)}, gradient_in_pairs);
+}
+
+std::string variant_source(const std::vector<PartChoice>& parts, int tile_columns) {
   std::string list;
-  for (const auto& [name, operand] : parts) {
-    list += std::string(list.empty() ? "" : ", ") + "AppliedPart<" + name + ", OperandConfig{" +
-            enumerator("OperandPath", operand.path) + ", " + enumerator("Element", operand.type) +
-            (operand.one_row ? ", true}, " : ", false}, ") + to_string(tile_keys) + ">";
+  for (const auto& [name, config] : parts) {
+    list += join(when(!list.empty(), ", "), "AppliedPart<", name, ", ", source_of(config), ", ", tile_columns, ">");
   }
-  return "Variant<" + list + ">";
+  return join("Variant<", list, ">");
 }
 
 std::string variant_name(const std::vector<PartChoice>& parts) {
-  constexpr std::array kPaths = {"", "_direct", "_staged", "_aligned"};
-  std::string text;
-  for (const auto& [name, operand] : parts) {
-    text += std::string("_") + name;
-    if (operand.path != tile::OperandPath::None) {
-      text += std::string("_") + type_name(operand.type) + kPaths.at(static_cast<int>(operand.path)) +
-              (operand.one_row ? "_row" : "");
-    }
+  constexpr std::array kOperands = {"", "_direct", "_staged", "_aligned"};
+  constexpr std::array kGradients = {"", "_dsums", "_dstore", "_dadd"};
+  std::string words;
+  for (const auto& [name, config] : parts) {
+    words += join("_", name,
+                  when(config.operand != tile::OperandPath::None, "_", word_for(config.type)),
+                  kOperands.at(static_cast<int>(config.operand)), when(config.one_query, "_row"),
+                  kGradients.at(static_cast<int>(config.gradient)), when(config.gradient_in_pairs, "2"));
   }
-  return text;
+  return words;
 }
 
-// Splits are joined with no tile at hand, so only parts without an operand can matter.
-std::vector<PartChoice> row_parts(const CombineKernel& kernel) {
-  std::vector<PartChoice> parts = kernel.forward.parts;
-  std::erase_if(parts,
-                [](const PartChoice& part) { return part.operand.path != tile::OperandPath::None; });
-  return parts;
+template <class Config>
+std::string shape_name(const Config& config) {
+  return join(word_for(config.type), "_d", config.head_dim,
+              when(config.value_dim != config.head_dim, "_v", config.value_dim));
 }
 
-struct Entry {
-  std::string name;
-  const char* header;
-  int threads;
-  std::string parameters;
-  std::size_t parameter_bytes;
-  std::string function;
-};
-
-jit::Program program_of(const Entry& entry) {
-  const std::string source =
-      std::string("#include \"cuda/kernels/") + entry.header + "\"\n" +
-      "using namespace tilewise::core;\n"
-      "using namespace tilewise::tile;\n"
-      "using namespace tilewise::kernels;\n"
-      "static_assert(sizeof(" + entry.parameters + ") == " + to_string(entry.parameter_bytes) + ");\n" +
-      "extern \"C\" __global__ void __launch_bounds__(" + to_string(entry.threads) + ", 1)\n" +
-      entry.name + "(const __grid_constant__ " + entry.parameters + " parameters) {\n  " +
-      entry.function + "(parameters);\n}\n";
-  return {entry.name, source, device_headers(), "sm_90a"};
+const char* math_for(core::Element type) {
+  return type == core::Element::Float64 ? "DoubleMath" : "FloatMath";
 }
 
 }  // namespace
 
+jit::Program program_of(const Entry& entry) {
+  const std::string source = join(
+      "#include \"cuda/kernels/", entry.header, "\"\n",
+      "using namespace tilewise::core;\n",
+      "using namespace tilewise::tile;\n",
+      "using namespace tilewise::kernels;\n",
+      "static_assert(sizeof(", entry.parameters, ") == ", entry.parameter_bytes, ");\n",
+      "extern \"C\" __global__ void __launch_bounds__(", entry.threads, ", 1)\n",
+      entry.name, "(const __grid_constant__ ", entry.parameters, " parameters) {\n  ",
+      entry.function, "(parameters);\n}\n");
+  return {entry.name, source, device_headers(), "sm_90a"};
+}
+
 std::string name_of(const ForwardKernel& kernel) {
   const ForwardConfig& config = kernel.config;
-  std::string name = "tilewise_forward_" + type_name(config.type);
-  const auto add = [&](bool applies, const char* word, int number = 0) {
-    if (applies) {
-      name += word;
-      name += number == 0 ? "" : to_string(number);
-    }
-  };
-  add(true, "_d", config.head_dim);
-  add(config.value_dim != config.head_dim, "_v", config.value_dim);
-  add(true, "_", config.tile_rows());
-  add(true, "x", config.tile_keys);
-  add(true, "x", config.stages);
-  add(config.q_granule != kernels::sm90::kByTma, "_gatherq", config.q_granule);
-  add(config.kv_granule != kernels::sm90::kByTma, "_gatherkv", config.kv_granule);
-  add(config.output == kernels::sm90::OutputPath::Elements, "_scatter");
-  add(config.output == kernels::sm90::OutputPath::Splits, "_split");
-  add(config.packs_heads, "_pack");
-  add(config.scales_first, "_prescale");
-  add(config.q_in_registers, "_qreg");
-  add(config.takes_turns, "_turns");
-  add(config.skips_rescale, "_skip");
-  return name + variant_name(kernel.parts);
-}
-
-std::string name_of(const CombineKernel& kernel) {
-  return "tilewise_combine_" + type_name(kernel.forward.config.type) +
-         variant_name(row_parts(kernel));
-}
-
-std::string name_of(const MergeKernel& kernel) {
-  return "tilewise_merge_" + type_name(kernel.type) + "_" + to_string(kernel.capacity);
+  return join("tilewise_forward_", shape_name(config), "_", config.tile_rows(), "x", config.tile_columns,
+              "x", config.stages, when(config.q_granule != tile::kByTma, "_gatherq", config.q_granule),
+              when(config.kv_granule != tile::kByTma, "_gatherkv", config.kv_granule),
+              when(config.output == OutputPath::Elements, "_scatter"),
+              when(config.output == OutputPath::Splits, "_split"), when(config.packs_heads, "_pack"),
+              when(config.scales_first, "_prescale"), when(config.q_in_registers, "_qreg"),
+              when(config.takes_turns, "_turns"), when(config.skips_rescale, "_skip"),
+              variant_name(kernel.parts));
 }
 
 jit::Program program_of(const ForwardKernel& kernel) {
-  return program_of(Entry{name_of(kernel), "sm90/forward.cuh", kernel.config.threads(),
-                          "ForwardParameters", sizeof(kernels::ForwardParameters),
-                          "sm90::forward<" + source_of(kernel.config) + ", " +
-                              variant_source(kernel.parts, kernel.config.tile_keys) + ">"});
+  return program_of(Entry{name_of(kernel), "sm90/forward.cuh", kernel.config.threads(), "ForwardParameters",
+                          sizeof(kernels::ForwardParameters),
+                          join("sm90::forward<", source_of(kernel.config), ", ",
+                               variant_source(kernel.parts, kernel.config.tile_columns), ">")});
 }
 
-jit::Program program_of(const CombineKernel& kernel) {
-  return program_of(Entry{name_of(kernel), "merge.cuh", kernels::kMergeThreads, "CombineParameters",
-                          sizeof(kernels::CombineParameters),
-                          "combine_splits<" + enumerator("Element", kernel.forward.config.type) +
-                              ", " + variant_source(row_parts(kernel), 16) + ">"});
+std::string name_of(const BackwardKernel& kernel) {
+  const BackwardConfig& config = kernel.config;
+  return join("tilewise_backward_", shape_name(config), config.key_major ? "_keys" : "_queries",
+              when(config.differentiates, "_ds"), when(config.writes_rows, config.key_major ? "_dk" : "_dq"),
+              when(config.writes_dv, "_dv"), when(config.adds_dq, "_dq"), "_x", config.tile_columns, "_s",
+              config.row_stages, config.row_value_stages, config.column_stages, config.column_value_stages,
+              when(config.granule != tile::kByTma, "_gather", config.granule),
+              when(!config.stores_vectors, "_scatter"), when(config.scales_first, "_prescale"),
+              when(config.starts_dv_early, "_early"), variant_name(kernel.parts));
 }
 
-jit::Program program_of(const MergeKernel& kernel) {
-  const std::size_t bytes =
-      sizeof(kernels::MergeParameters<1>) + (kernel.capacity - 1) * sizeof(core::Partial);
-  return program_of(
-      Entry{name_of(kernel), "merge.cuh", kernels::kMergeThreads,
-            "MergeParameters<" + to_string(kernel.capacity) + ">", bytes,
-            "merge_parts<" + enumerator("Element", kernel.type) +
-                (kernel.type == core::Element::Float64 ? ", DoubleMath>" : ", FloatMath>")});
+jit::Program program_of(const BackwardKernel& kernel) {
+  return program_of(Entry{name_of(kernel), "sm90/backward.cuh", BackwardConfig::kThreads,
+                          "BackwardParameters", sizeof(kernels::BackwardParameters),
+                          join("sm90::backward<", source_of(kernel.config), ", ",
+                               variant_source(kernel.parts, kernel.config.tile_columns), ">")});
+}
+
+Entry combine_entry(const ForwardKernel& forward) {
+  // Splits are joined with no tile at hand, so a part with an operand cannot matter.
+  std::vector<PartChoice> parts = forward.parts;
+  std::erase_if(parts, [](const PartChoice& part) { return part.config.operand != tile::OperandPath::None; });
+  const core::Element type = forward.config.type;
+  return {join("tilewise_combine_", word_for(type), variant_name(parts)), "merge.cuh",
+          kernels::kRowKernelThreads, "CombineParameters", sizeof(kernels::CombineParameters),
+          join("combine_splits<", type, ", ", variant_source(parts, 16), ">")};
+}
+
+Entry merge_entry(core::Element type, int capacity) {
+  return {join("tilewise_merge_", word_for(type), "_", capacity), "merge.cuh", kernels::kRowKernelThreads,
+          join("MergeParameters<", capacity, ">"),
+          sizeof(kernels::MergeParameters<1>) + (capacity - 1) * sizeof(core::Partial),
+          join("merge_parts<", type, ", ", math_for(type), ">")};
+}
+
+Entry merge_backward_entry(core::Element type) {
+  return {join("tilewise_merge_backward_", word_for(type)), "merge.cuh", kernels::kRowKernelThreads,
+          "MergeBackwardProblem", sizeof(core::MergeBackwardProblem),
+          join("merge_backward<", type, ", ", math_for(type), ">")};
+}
+
+Entry prepare_queries_entry(const core::AttentionProblem& problem, bool reads_vectors) {
+  const int value_dim = core::round_up(problem.value_dim, 64);
+  return {join("tilewise_prepare_", word_for(problem.q.type), "_v", value_dim, when(!reads_vectors, "_gather")),
+          "query_tiles.cuh", kernels::kQueryTileThreads, "QueryTileParameters",
+          sizeof(kernels::QueryTileParameters),
+          join("prepare_queries<", problem.q.type, ", ", reads_vectors, ", ", value_dim, ">")};
+}
+
+Entry finish_dq_entry(core::Element type, bool stores_vectors) {
+  return {join("tilewise_finish_dq_", word_for(type), when(!stores_vectors, "_scatter")), "query_tiles.cuh",
+          kernels::kQueryTileThreads, "QueryTileParameters", sizeof(kernels::QueryTileParameters),
+          join("finish_dq<", type, ", ", stores_vectors, ">")};
+}
+
+Entry sum_shares_entry() {
+  return {"tilewise_sum_shares", "reduce.cuh", kernels::kRowKernelThreads, "SumParameters",
+          sizeof(kernels::SumParameters), "sum_shares"};
+}
+
+Entry round_values_entry() {
+  return {"tilewise_round_values", "reduce.cuh", kernels::kRowKernelThreads, "RoundParameters",
+          sizeof(kernels::RoundParameters), "round_values"};
 }
 
 }  // namespace tilewise::cuda

@@ -1,33 +1,44 @@
-// The few lines of source that instantiate each kernel. A name determines its program.
+// The few lines of source that instantiate each kernel. A name determines its program, and is also
+// the entry point's, so profilers show it.
 #pragma once
 
 #include <string>
 
+#include "cuda/launch/backward_choice.hpp"
 #include "cuda/launch/forward_choice.hpp"
 #include "jit/compiler.hpp"
 
 namespace tilewise::cuda {
 
-// Joins the splits that this forward kernel leaves.
-struct CombineKernel {
-  const ForwardKernel& forward;
+// A kernel that passes its one parameter block to a function.
+struct Entry {
+  std::string name;
+  const char* header;
+  int threads;
+  std::string parameters;
+  std::size_t parameter_bytes;
+  std::string function;
+
+  [[nodiscard]] static int shared_bytes() { return 0; }
 };
 
 // A parameter block is copied whole, so few parts get a small one.
 inline constexpr int kFewMergedParts = 8;
 
-struct MergeKernel {
-  core::Element type;
-  int capacity;
-};
+Entry combine_entry(const ForwardKernel& forward);
+Entry merge_entry(core::Element type, int capacity);
+Entry merge_backward_entry(core::Element type);
+Entry prepare_queries_entry(const core::AttentionProblem& problem, bool reads_vectors);
+Entry finish_dq_entry(core::Element type, bool stores_vectors);
+Entry sum_shares_entry();
+Entry round_values_entry();
 
-// The name is also the entry point's, so profilers show it.
+inline const std::string& name_of(const Entry& entry) { return entry.name; }
 std::string name_of(const ForwardKernel& kernel);
-std::string name_of(const CombineKernel& kernel);
-std::string name_of(const MergeKernel& kernel);
+std::string name_of(const BackwardKernel& kernel);
 
+jit::Program program_of(const Entry& entry);
 jit::Program program_of(const ForwardKernel& kernel);
-jit::Program program_of(const CombineKernel& kernel);
-jit::Program program_of(const MergeKernel& kernel);
+jit::Program program_of(const BackwardKernel& kernel);
 
 }  // namespace tilewise::cuda

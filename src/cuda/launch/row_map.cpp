@@ -6,6 +6,17 @@
 #include "cuda/tile/layout.hpp"
 
 namespace tilewise::cuda {
+namespace {
+
+bool tma_can_address(const core::Strided& tensor, int rows) {
+  const auto fits = [](core::i64 stride, int bits) { return stride >= 0 && stride >> bits == 0; };
+  // The smaller limit for rows keeps the map's base, one tile back, above address 0.
+  return row_alignment(tensor) == 16 && fits(tensor.batch_stride, 39) &&
+         fits(tensor.head_stride, 39) && fits(tensor.row_stride, 24) &&
+         (rows == 1 || (rows > 1 && tensor.row_stride != 0));
+}
+
+}  // namespace
 
 int row_alignment(const core::Strided& tensor) {
   const int element = core::size_of(tensor.type);
@@ -17,12 +28,17 @@ int row_alignment(const core::Strided& tensor) {
   return 1 << std::countr_zero(reinterpret_cast<std::uintptr_t>(tensor.data) | strides | 16U);
 }
 
-bool tma_can_address(const core::Strided& tensor, int rows) {
-  const auto fits = [](core::i64 stride, int bits) { return stride >= 0 && stride >> bits == 0; };
-  // The smaller limit for rows keeps the map's base, one tile back, above address 0.
-  return row_alignment(tensor) == 16 && fits(tensor.batch_stride, 39) &&
-         fits(tensor.head_stride, 39) && fits(tensor.row_stride, 24) &&
-         (rows == 1 || (rows > 1 && tensor.row_stride != 0));
+bool has_whole_vectors(const core::Strided& tensor, int columns) {
+  return row_alignment(tensor) == 16 && columns % 8 == 0;
+}
+
+int granule_for(std::initializer_list<TensorRows> tensors, bool gathers) {
+  int granule = 16;
+  for (const auto& [tensor, rows] : tensors) {
+    gathers = gathers || !tma_can_address(tensor, rows);
+    granule = core::lesser(granule, row_alignment(tensor));
+  }
+  return gathers ? granule : tile::kByTma;
 }
 
 TensorMapShape describe_rows(const core::Strided& tensor, const RowCounts& counts, int tile_rows) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <initializer_list>
+
 #include "core/strided.hpp"
 #include "cuda/driver/tensor_map.hpp"
 
@@ -16,7 +18,16 @@ struct RowCounts {
 // of one element when its rows are not contiguous.
 int row_alignment(const core::Strided& tensor);
 
-bool tma_can_address(const core::Strided& tensor, int rows);
+// Whether each row is a whole number of aligned 16-byte vectors.
+bool has_whole_vectors(const core::Strided& tensor, int columns);
+
+struct TensorRows {
+  core::Strided tensor;
+  int rows;
+};
+
+// The granule of one loader for all these tensors: tile::kByTma if possible, unless it must gather.
+int granule_for(std::initializer_list<TensorRows> tensors, bool gathers);
 
 // A map whose tiles can be cut off after any row, with zeros for the rest.
 //

@@ -34,6 +34,18 @@ TILEWISE_INLINE u32 pack(float low, float high) {
   return pair;
 }
 
+// The same, with zero in place of a negative number.
+template <Element kType>
+TILEWISE_INLINE u32 pack_positive(float low, float high) {
+  u32 pair;
+  if constexpr (kType == Element::Float16) {
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
 TILEWISE_INLINE float widen_float16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

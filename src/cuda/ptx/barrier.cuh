@@ -41,6 +41,11 @@ struct Barrier {
                  : "memory");
   }
 
+  TILEWISE_INLINE void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
   // Returns once the phase of this parity is complete.
   TILEWISE_INLINE void wait(u32 parity) {
     asm volatile(

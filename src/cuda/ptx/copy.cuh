@@ -25,6 +25,33 @@ TILEWISE_INLINE void tensor_prefetch(const void* map, const int (&at)[5]) {
                : "memory");
 }
 
+TILEWISE_INLINE void bulk_load(u32 destination, const void* source, int bytes, Barrier& arrival) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(shared_address(&arrival))
+      : "memory");
+}
+
+TILEWISE_INLINE void bulk_add(float* destination, u32 source, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(destination),
+      "r"(source), "r"(bytes)
+      : "memory");
+}
+
+// For this thread's bulk additions: until their sources are read, and until they are done.
+TILEWISE_INLINE void wait_for_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+TILEWISE_INLINE void wait_for_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+TILEWISE_INLINE void add_to_global(float* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
+}
+
+TILEWISE_INLINE void add_to_global(float* address, float first, float second) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second));
+}
+
 // Reads `source_bytes` and fills the rest of kBytes with zeros.
 template <int kBytes>
 TILEWISE_INLINE void copy_async(u32 destination, const void* source, int source_bytes) {

@@ -29,6 +29,11 @@ TILEWISE_INLINE T from_lane_xor(T value, int distance) {
   return __shfl_xor_sync(kAllLanes, value, distance);
 }
 
+TILEWISE_INLINE float quad_sum(float value) {
+  value += from_lane_xor(value, 1);
+  return value + from_lane_xor(value, 2);
+}
+
 // True in exactly one lane of a converged warp.
 TILEWISE_INLINE bool elect_one() {
   u32 elected = 0;

@@ -42,6 +42,16 @@ TILEWISE_INLINE auto widen(Stored<kType> stored) {
   }
 }
 
+// One of two 16-bit elements; half 0 is the low one.
+template <Element kType>
+TILEWISE_INLINE float widen_half_of(core::u32 pair, int half) {
+  if constexpr (kType == Element::BFloat16) {
+    return __uint_as_float(half == 0 ? pair << 16 : pair & 0xffff0000U);
+  } else {
+    return widen<kType>(static_cast<core::u16>(pair >> (16 * half)));
+  }
+}
+
 template <Element kType, class Scalar>
 TILEWISE_INLINE Stored<kType> narrow(Scalar value) {
   if constexpr (core::size_of(kType) == 2) {
@@ -58,6 +68,18 @@ TILEWISE_INLINE float to_float(Stored<kType> stored) {
     return __double2float_rz(stored);
   } else {
     return widen<kType>(stored);
+  }
+}
+
+TILEWISE_INLINE void store_as_its_type(const core::Strided& tensor, core::i64 index, float value) {
+  if (tensor.type == Element::Float64) {
+    static_cast<double*>(tensor.data)[index] = value;
+  } else if (tensor.type == Element::Float32) {
+    static_cast<float*>(tensor.data)[index] = value;
+  } else {
+    static_cast<core::u16*>(tensor.data)[index] = tensor.type == Element::Float16
+                                                      ? narrow<Element::Float16>(value)
+                                                      : narrow<Element::BFloat16>(value);
   }
 }
 

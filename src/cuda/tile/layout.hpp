@@ -8,6 +8,9 @@ namespace tilewise::tile {
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpgroupRows = 64;
 
+// A loader's granule is the bytes that one of its copies moves, or this.
+inline constexpr int kByTma = 0;
+
 // A tile of 16-bit elements is a run of panels, each 64 columns wide and all rows high.
 inline constexpr int kPanelColumns = 64;
 inline constexpr int kPanelRowBytes = 128;

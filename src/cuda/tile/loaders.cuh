@@ -80,4 +80,25 @@ TILEWISE_INLINE void gather(Tile& tile, const core::Strided& tensor, int rows, i
   filled.arrive_as_warp();
 }
 
+template <int kGranule, class Tile>
+TILEWISE_INLINE void load_rows(Tile& tile, const void* map, const core::Strided& tensor,
+                               const RowSpan& rows, int columns, ptx::Barrier& filled) {
+  if constexpr (kGranule == kByTma) {
+    load_with_tma(tile, map, tensor, rows, filled);
+  } else {
+    const u16* first = tensor.at<const u16>(rows.batch, rows.head, rows.first);
+    const auto row_address = [&](int row) { return first + row * tensor.row_stride; };
+    gather<kGranule>(tile, tensor, rows.count, columns, row_address, filled);
+  }
+}
+
+// Makes the barrier of the tile loaded next wait for these bytes too.
+TILEWISE_INLINE void load_beside(void* destination, const void* source, int bytes, ptx::Barrier& filled) {
+  if (ptx::elect_one()) {
+    filled.expect(bytes);
+    ptx::bulk_load(ptx::shared_address(destination), source, bytes, filled);
+  }
+  __syncwarp();
+}
+
 }  // namespace tilewise::tile

@@ -10,10 +10,10 @@ struct PipelineBarriers {
   ptx::Barrier filled[kStages];
   ptx::Barrier emptied[kStages];
 
-  TILEWISE_INLINE void init(int reading_warps) {
+  TILEWISE_INLINE void init(int reading_warps, int writes = 1) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].init(1);
+      filled[stage].init(writes);
       emptied[stage].init(reading_warps);
     }
   }
@@ -47,6 +47,10 @@ class Cursor {
 
   // The readers' side; whole warps call these.
   TILEWISE_INLINE void wait_until_filled() { filled().wait(lap_parity()); }
+
+  // Called on a stage known to be filled, so it returns at once. But it has a branch, and that
+  // stops ptxas from hoisting a later wait for a product above the work meant to overlap it.
+  TILEWISE_INLINE void hold_back_waits() { wait_until_filled(); }
 
   TILEWISE_INLINE void release() {
     barriers_->emptied[stage()].arrive_as_warp();

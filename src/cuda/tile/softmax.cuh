@@ -7,7 +7,11 @@ namespace tilewise::tile {
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 
-// Hides the keys outside each row's range. A bit mask turns into predicates seven at a time,
+// One FMA can scale a score and subtract the maximum, but it leaves the rounding error of the
+// scaled maximum in the exponent. Up to here that error is under 2^-14.
+TILEWISE_INLINE bool is_huge(float max) { return fabsf(max) > 512; }
+
+// Hides the columns outside each row's range. A bit mask turns into predicates seven at a time,
 // which is cheaper than comparing every column with two bounds.
 template <int kKeys>
 TILEWISE_INLINE void hide_outside(Accumulator<kKeys>& scores, const core::Range (&visible)[2],
@@ -32,55 +36,57 @@ TILEWISE_INLINE void hide_outside(Accumulator<kKeys>& scores, const core::Range 
   }
 }
 
-// The running maximum and sum of a thread's two rows. Maxima are in the units of the scores as
-// given; sums cover this thread's columns only, until `statistics` joins the quad's.
+// The running maximum and sum of a thread's two rows. Sums cover this thread's columns only, until
+// `statistics` joins the quad's.
 class OnlineSoftmax {
  public:
-  // Turns scores into exp2((score - max) * log2_scale), and gives the factors by which whatever
-  // was accumulated before must shrink. `log2_scale` is positive.
+  // Turns scores into exp(score * scale - max), and gives the factors by which whatever was
+  // accumulated before must shrink. `scale` is positive.
   template <int kKeys>
-  TILEWISE_INLINE void absorb(Accumulator<kKeys>& scores, float log2_scale, float (&shrink)[2]) {
+  TILEWISE_INLINE void absorb(Accumulator<kKeys>& scores, float scale, float (&shrink)[2]) {
+    float factors[2];
     float offsets[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float previous = max_[half];
-      max_[half] = row_max(scores, half, previous);
-      shrink[half] = ptx::exp2_approx((previous - max_[half]) * log2_scale);
-      offsets[half] = max_[half] * log2_scale;
+      max_[half] = fmaxf(previous, row_max(scores, half) * scale);
+      shrink[half] = ptx::exp2_approx((previous - max_[half]) * kLog2E);
+      factors[half] = scale * kLog2E;
+      offsets[half] = max_[half] * kLog2E;
     }
 
-    // One FMA scales a score and subtracts the offset, but leaves the offset's rounding error in
-    // the exponent. Rows where that error would matter subtract their maximum exactly, first.
-    const bool huge[2] = {fabsf(offsets[0]) > kLargestOffset, fabsf(offsets[1]) > kLargestOffset};
-    if (__builtin_expect(ptx::any_lane(huge[0] || huge[1]), false)) {
-      const float exact[2] = {huge[0] ? max_[0] : 0, huge[1] ? max_[1] : 0};
-      scores.for_each([&](float& score, int half, int) { score -= exact[half]; });
-      offsets[0] = huge[0] ? 0 : offsets[0];
-      offsets[1] = huge[1] ? 0 : offsets[1];
+    // Other rows of the warp keep their bits: a result never depends on its neighbours.
+    if (__builtin_expect(ptx::any_lane(is_huge(max_[0]) || is_huge(max_[1])), false)) {
+      float first_scale[2] = {1, 1};
+      float exact[2] = {0, 0};
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (is_huge(max_[half])) {
+          first_scale[half] = scale;
+          exact[half] = max_[half];
+          factors[half] = kLog2E;
+          offsets[half] = 0;
+        }
+      }
+      scores.for_each([&](float& score, int half, int) { score = score * first_scale[half] - exact[half]; });
     }
 
     sum_[0] *= shrink[0];
     sum_[1] *= shrink[1];
     scores.for_each([&](float& score, int half, int) {
-      score = ptx::exp2_approx(fmaf(score, log2_scale, -offsets[half]));
+      score = ptx::exp2_approx(fmaf(score, factors[half], -offsets[half]));
       sum_[half] += score;
     });
   }
 
-  // `scale` takes the scores as given to natural units.
-  [[nodiscard]] TILEWISE_INLINE RowStatistics statistics(int half, float scale) const {
-    float sum = sum_[half];
-    sum += ptx::from_lane_xor(sum, 1);
-    sum += ptx::from_lane_xor(sum, 2);
-    return {sum == 0 ? RowStatistics::kLowest : max_[half] * scale, sum};
+  [[nodiscard]] TILEWISE_INLINE RowStatistics statistics(int half) const {
+    return {max_[half], ptx::quad_sum(sum_[half])};
   }
 
  private:
-  static constexpr float kLargestOffset = 1024;  // leaves an error under 2^-15
-
   template <int kKeys>
-  TILEWISE_INLINE static float row_max(Accumulator<kKeys>& scores, int half, float previous) {
-    float chains[2] = {fmaxf(previous, scores.at(half, 0)), scores.at(half, 1)};
+  TILEWISE_INLINE static float row_max(Accumulator<kKeys>& scores, int half) {
+    float chains[2] = {scores.at(half, 0), scores.at(half, 1)};
 #pragma unroll
     for (int element = 2; element < Accumulator<kKeys>::kPerRow; ++element) {
       chains[element % 2] = fmaxf(chains[element % 2], scores.at(half, element));

@@ -1,5 +1,5 @@
-// Writes one of a thread's two accumulator rows to global memory. Whole warps call these; a lane
-// whose row does not exist passes 0 columns.
+// Moves accumulators to global memory. Whole warps call these; a lane whose row does not exist
+// passes 0 columns.
 #pragma once
 
 #include "cuda/tile/elements.cuh"
@@ -8,11 +8,11 @@
 namespace tilewise::tile {
 
 // For contiguous rows that start and end on 16 bytes. A trip through `scratch` gives each lane
-// neighbouring columns, so that a quad stores whole 32-byte sectors.
-template <Element kType, int kScratchBytes, int kColumns>
+// neighbouring columns, so that a quad stores whole 32-byte sectors. One trip takes kBlocks blocks
+// of eight columns, and 128 bytes of scratch for each.
+template <Element kType, int kBlocks, int kColumns>
 TILEWISE_INLINE void store_row_in_vectors(Accumulator<kColumns>& source, int half, u16* row,
                                           int columns, u8* scratch) {
-  constexpr int kBlocks = kScratchBytes / 128;  // of eight columns, in one trip
   static_assert(kColumns % (8 * kBlocks) == 0);
   const auto slot = [&](int block, int matrix_row) {
     return scratch + block * 128 + (matrix_row ^ (block * 8 / kBlocks)) * 16;
@@ -47,6 +47,68 @@ TILEWISE_INLINE void store_row_in_elements(Accumulator<kColumns>& source, int ha
     if (column < columns) {
       row[column * column_stride] = narrow<kType>(source.at(half, element));
     }
+  }
+}
+
+template <Element kType, int kColumns>
+TILEWISE_INLINE void store_row_in_pairs(Accumulator<kColumns>& source, int half, u16* row, int columns) {
+#pragma unroll
+  for (int element = 0; element < Accumulator<kColumns>::kPerRow; element += 2) {
+    const int column = fragment_column(ptx::lane(), element);
+    if (column < columns) {
+      *reinterpret_cast<u32*>(row + column) =
+          ptx::pack<kType>(source.at(half, element), source.at(half, element + 1));
+    }
+  }
+}
+
+// The widest stores that the row's alignment and the scratch allow.
+template <Element kType, bool kAligned, int kScratchBytes, int kColumns>
+TILEWISE_INLINE void store_row(Accumulator<kColumns>& source, int half, u16* row, int columns,
+                               i64 column_stride, u8* scratch) {
+  if constexpr (!kAligned) {
+    store_row_in_elements<kType>(source, half, row, columns, column_stride);
+  } else if constexpr (kScratchBytes == 0) {
+    store_row_in_pairs<kType>(source, half, row, columns);
+  } else {
+    constexpr int kBlocks = kScratchBytes >= 512 && kColumns % 32 == 0 ? 4 : 2;
+    store_row_in_vectors<kType, kBlocks>(source, half, row, columns, scratch);
+  }
+}
+
+// A slice is a warp's 16 rows of an accumulator, kept in the order of its registers.
+
+// Waits until the scratch of the last add_slice_to_global may be written again.
+TILEWISE_INLINE void reclaim_slice() {
+  ptx::wait_for_bulk_reads();
+  __syncwarp();
+}
+
+template <int kColumns>
+TILEWISE_INLINE void add_slice_to_global(const Accumulator<kColumns>& source, float* slice, u8* scratch) {
+  reclaim_slice();
+#pragma unroll
+  for (int block = 0; block < kColumns / 8; ++block) {
+    const float* four = &source.values[4 * block];
+    reinterpret_cast<float4*>(scratch)[32 * block + ptx::lane()] = {four[0], four[1], four[2], four[3]};
+  }
+  ptx::fence_async_proxy();
+  __syncwarp();
+  if (ptx::elect_one()) {
+    ptx::bulk_add(slice, ptx::shared_address(scratch), kWarpRows * kColumns * sizeof(float));
+  }
+}
+
+template <int kColumns>
+TILEWISE_INLINE void load_slice(Accumulator<kColumns>& destination, const float* slice) {
+#pragma unroll
+  for (int block = 0; block < kColumns / 8; ++block) {
+    const float4 four = __ldcs(reinterpret_cast<const float4*>(slice) + 32 * block + ptx::lane());
+    float* values = &destination.values[4 * block];
+    values[0] = four.x;
+    values[1] = four.y;
+    values[2] = four.z;
+    values[3] = four.w;
   }
 }
 

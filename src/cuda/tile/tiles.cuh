@@ -36,18 +36,19 @@ struct alignas(1024) SharedTile {
   }
 
   // The same for a product that sums over its rows.
-  [[nodiscard]] TILEWISE_INLINE ptx::Descriptor row_step(int step) const {
-    return ptx::Descriptor::of(address(), kPanelBytes).plus(step * kStep * kPanelRowBytes);
+  [[nodiscard]] TILEWISE_INLINE ptx::Descriptor row_step(int step, int panel = 0) const {
+    return ptx::Descriptor::of(address(), kPanelBytes)
+        .plus(panel * kPanelBytes + step * kStep * kPanelRowBytes);
   }
 };
 
-// 64 rows of FP32 sums, spread over a warpgroup.
+// 64 rows of FP32 sums, spread over a warpgroup. One of no columns stands in for an unwanted one.
 template <int kTileColumns>
 struct Accumulator {
   static constexpr int kColumns = kTileColumns;
   static constexpr int kPerRow = kColumns / 4;
 
-  float values[2 * kPerRow];
+  float values[core::greater(2 * kPerRow, 1)];
 
   TILEWISE_INLINE float& at(int half, int element) {
     return values[fragment_register(half, element)];
@@ -70,6 +71,13 @@ struct Accumulator {
     for_each([&](float& value, int half, int) { value *= factors[half]; });
   }
 
+  // For rows that saw nothing: weights of 0 do not cancel a NaN that only other rows see.
+  TILEWISE_INLINE void clear_rows(const bool (&chosen)[2]) {
+    if (__builtin_expect(ptx::any_lane(chosen[0] || chosen[1]), false)) {
+      for_each([&](float& value, int half, int) { value = chosen[half] ? 0 : value; });
+    }
+  }
+
   TILEWISE_INLINE void pin() {
     for_each([](float& value, int, int) { ptx::pin(value); });
   }
@@ -80,21 +88,39 @@ template <Element kElement, int kTileColumns>
 struct RegisterTile {
   static constexpr int kColumns = kTileColumns;
 
+  using Shared = SharedTile<kElement, kWarpgroupRows, kColumns>;
+
   u32 pairs[kColumns / 4];
 
+  template <bool kZeroesNegatives = false>
   TILEWISE_INLINE void round_from(const Accumulator<kColumns>& source) {
 #pragma unroll
     for (int index = 0; index < kColumns / 4; ++index) {
-      pairs[index] = ptx::pack<kElement>(source.values[2 * index], source.values[2 * index + 1]);
+      const float low = source.values[2 * index];
+      const float high = source.values[2 * index + 1];
+      pairs[index] = kZeroesNegatives ? ptx::pack_positive<kElement>(low, high) : ptx::pack<kElement>(low, high);
     }
   }
 
-  TILEWISE_INLINE void load(const SharedTile<kElement, kWarpgroupRows, kColumns>& source) {
-    const int row = static_cast<int>(threadIdx.x / 32 % 4) * kWarpRows + ptx::lane() % 16;
+  TILEWISE_INLINE void load(const Shared& source) {
 #pragma unroll
     for (int step = 0; step < kColumns / kStep; ++step) {
-      ptx::load_matrices(&pairs[4 * step], source.address(row, step * kStep + ptx::lane() / 16 * 8));
+      ptx::load_matrices(&pairs[4 * step], matrix_row(source, step));
     }
+  }
+
+  TILEWISE_INLINE void store(Shared& destination) const {
+#pragma unroll
+    for (int step = 0; step < kColumns / kStep; ++step) {
+      const u32* four = column_step(step);
+      const u32 matrices[4] = {four[0], four[1], four[2], four[3]};
+      ptx::store_matrices(matrix_row(destination, step), matrices);
+    }
+  }
+
+  TILEWISE_INLINE static u32 matrix_row(const Shared& tile, int step) {
+    const int row = static_cast<int>(threadIdx.x / 32 % 4) * kWarpRows + ptx::lane() % 16;
+    return tile.address(row, step * kStep + ptx::lane() / 16 * 8);
   }
 
   [[nodiscard]] TILEWISE_INLINE const u32* column_step(int step) const { return &pairs[4 * step]; }
@@ -131,6 +157,21 @@ TILEWISE_INLINE void start_adding_product(Accumulator<B::kColumns>& result, cons
   for (int step = 0; step < B::kRows / kStep; ++step) {
     ptx::Wgmma<B::kColumns>::template issue<B::kType, false, true>(
         result.values, a.column_step(step), b.row_step(step), true);
+  }
+  ptx::wgmma_commit();
+}
+
+// Starts result = the sum over kCount pairs of tiles of transpose(a panel of a) * a panel of b.
+template <int kCount, class A, class B>
+TILEWISE_INLINE void start_product_of_panels(Accumulator<kPanelColumns>& result, const A* a,
+                                             int a_panel, const B* b, int b_panel) {
+  constexpr int kSteps = B::kRows / kStep;
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kCount * kSteps; ++step) {
+    ptx::Wgmma<kPanelColumns>::issue<B::kType, true, true>(
+        result.values, a->row_step(step % kSteps, a_panel).plus(step / kSteps * sizeof(A)),
+        b->row_step(step % kSteps, b_panel).plus(step / kSteps * sizeof(B)), step > 0);
   }
   ptx::wgmma_commit();
 }

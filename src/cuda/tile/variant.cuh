@@ -3,66 +3,57 @@
 
 #include "core/problem.hpp"
 #include "core/row_statistics.hpp"
+#include "cuda/tile/dropout.cuh"
 #include "cuda/tile/operand.cuh"
+#include "cuda/tile/part_gradient.cuh"
 
 namespace tilewise::tile {
 
 using RowStatistics = core::RowStatistics<Math>;
+using Gradients = core::Features::Gradients;
 
-// The two rows of a tile that a thread holds. One past the sequence's end repeats its last row.
-struct ThreadRows {
-  int batch;
-  core::Sequence sequence;
-  int head[2];
-  int query[2];
-  bool exists[2];
-};
-
-template <class Part, OperandConfig kOperand, int kKeys>
+template <class Part, PartConfig C, int kColumns>
 class AppliedPart {
  public:
+  using Scores = Accumulator<kColumns>;
   static constexpr bool kTransformsScores = core::TransformsScores<Part, Math>;
-  static constexpr int kBufferBytes = kOperand.bytes_per_warp(kKeys);
+  static constexpr bool kDropsWeights = core::DropsWeights<Part>;
+  static constexpr int kBufferBytes = C.bytes_per_warp(kColumns);
 
   TILEWISE_INLINE void begin(const core::AttentionProblem& problem, const ThreadRows& rows) {
     const Part& part = problem.features.get<Part>();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      diagonals_[half] = problem.band.diagonal(rows.sequence, rows.query[half]);
+      diagonals_[half] = C.transposed ? rows.index[half] - problem.band.diagonal(rows.sequence, 0)
+                                      : problem.band.diagonal(rows.sequence, rows.index[half]);
       if constexpr (core::HasRowTerm<Part, Math>) {
         row_terms_[half] = part.template row_term<Math>(rows.batch, rows.head[half]);
       }
     }
     if constexpr (core::HasOperand<Part>) {
-      const auto first_key = [&](int half) {
-        return part.operand.template at<const Stored<kOperand.type>>(
-            rows.batch, rows.head[half], rows.sequence.q_start + rows.query[half],
-            rows.sequence.k_start);
-      };
-      operand_.begin({first_key(0), first_key(1)}, part.operand.column_stride, rows.sequence.keys);
+      operand_.begin(part.operand, rows);
+    }
+    if constexpr (kDropsWeights) {
+      stream_ = part.random_stream(rows.batch, ptx::uniform(rows.head[0]));
+      first_row_ = rows.index[0];
     }
   }
 
-  TILEWISE_INLINE void fetch(u8* buffer, int first_key) const {
+  TILEWISE_INLINE void fetch(const core::Features& features, u8* buffer, int first_column) const {
     if constexpr (core::HasOperand<Part>) {
-      operand_.fetch(buffer, first_key);
+      operand_.fetch(features.get<Part>().operand, buffer, first_column);
     }
   }
 
-  TILEWISE_INLINE void apply(const core::Features& features, const u8* buffer,
-                             Accumulator<kKeys>& scores, int first_key) const {
+  TILEWISE_INLINE void apply(const core::Features& features, const u8* buffer, Scores& scores,
+                             int first_column) {
     const Part& part = features.get<Part>();
     if constexpr (core::HasOperand<Part>) {
-      operand_.await();
+      await_operand<C>();
     }
-    const int lane_key = first_key + fragment_column(ptx::lane(), 0);
+    inputs_ = scores;
     scores.for_each([&](float& score, int half, int element) {
-      core::Cell<Math> cell = {static_cast<float>(lane_key - diagonals_[half]) +
-                                   static_cast<float>(fragment_column(0, element)),
-                               row_terms_[half], 0};
-      if constexpr (core::HasOperand<Part>) {
-        cell.operand = operand_.read(buffer, first_key, half, element);
-      }
+      const core::Cell<Math> cell = cell_at(part, buffer, first_column, half, element);
       if constexpr (kTransformsScores) {
         score = part.score(score, cell);
       }
@@ -72,6 +63,22 @@ class AppliedPart {
     });
   }
 
+  TILEWISE_INLINE void drop(const core::Features& features, Scores& weights,
+                            int first_column) const {
+    if constexpr (kDropsWeights) {
+      negate_dropped<C.transposed>(weights, stream_, features.get<Part>().threshold, first_row_,
+                                   first_column);
+    }
+  }
+
+  TILEWISE_INLINE static float gain(const core::Features& features) {
+    if constexpr (kDropsWeights) {
+      return features.get<Part>().gain.narrow;
+    } else {
+      return 1;
+    }
+  }
+
   TILEWISE_INLINE static void complete(const core::Features& features, int batch, int head,
                                        RowStatistics& row) {
     if constexpr (core::HasExtraLogit<Part, Math>) {
@@ -79,38 +86,123 @@ class AppliedPart {
     }
   }
 
+  TILEWISE_INLINE void begin_gradient(const Gradients& targets, const ThreadRows& rows) {
+    if constexpr (C.gradient != GradientPath::None) {
+      writer_.begin(targets.of<Part>(), rows);
+    }
+  }
+
+  TILEWISE_INLINE void backpropagate(const core::Features& features, const Gradients& targets,
+                                     const u8* buffer, Scores& gradients, int first_column) {
+    const Part& part = features.get<Part>();
+    Scores shares;
+    gradients.for_each([&](float& gradient, int half, int element) {
+      const core::Cell<Math> cell = cell_at(part, buffer, first_column, half, element);
+      if constexpr (core::HasRowTermGradient<Part, Math>) {
+        shares.at(half, element) = part.row_term_gradient(gradient, cell);
+      } else if constexpr (core::HasOperandGradient<Part, Math>) {
+        shares.at(half, element) = part.operand_gradient(gradient, cell);
+      }
+      if constexpr (core::HasScoreGradient<Part, Math>) {
+        gradient = part.score_gradient(gradient, inputs_.at(half, element), cell);
+      }
+    });
+    if constexpr (C.gradient != GradientPath::None) {
+      writer_.take(targets.of<Part>(), shares, first_column);
+    }
+  }
+
+  TILEWISE_INLINE void end_gradient() {
+    if constexpr (C.gradient != GradientPath::None) {
+      writer_.end();
+    }
+  }
+
  private:
+  TILEWISE_INLINE core::Cell<Math> cell_at(const Part& part, const u8* buffer, int first_column,
+                                           int half, int element) const {
+    const int lane_column = first_column + fragment_column(ptx::lane(), 0);
+    const float past_diagonal = static_cast<float>(lane_column - diagonals_[half]) +
+                                static_cast<float>(fragment_column(0, element));
+    core::Cell<Math> cell = {C.transposed ? -past_diagonal : past_diagonal, row_terms_[half], 0};
+    if constexpr (core::HasOperand<Part>) {
+      cell.operand = operand_.read(part.operand, buffer, first_column, half, element);
+    }
+    return cell;
+  }
+
   // What no hook reads costs no register.
-  int diagonals_[2] = {};
+  int diagonals_[2] = {};  // the column of each row's diagonal
   float row_terms_[2] = {};
-  OperandReader<kOperand, kKeys> operand_;
+  OperandReader<C, kColumns> operand_;
+  core::RandomStream stream_ = {};
+  int first_row_ = 0;
+  Scores inputs_;
+  GradientWriter<C, kColumns> writer_;
 };
 
 // `buffer` is the calling warp's own kBufferBytes of shared memory.
 template <class... Applied>
 struct Variant : Applied... {
   static constexpr bool kTransformsScores = (Applied::kTransformsScores || ...);
+  static constexpr bool kDropsWeights = (Applied::kDropsWeights || ...);
   static constexpr int kBufferBytes = (Applied::kBufferBytes + ... + 0);
 
   TILEWISE_INLINE void begin(const core::AttentionProblem& problem, const ThreadRows& rows) {
     (Applied::begin(problem, rows), ...);
   }
 
-  // Starts loading what `apply` will need for the tile at `first_key`.
-  TILEWISE_INLINE void fetch(u8* buffer, int first_key) const {
-    ((Applied::fetch(buffer, first_key), buffer += Applied::kBufferBytes), ...);
+  // Starts loading what `apply` will need for the tile at `first_column`.
+  TILEWISE_INLINE void fetch(const core::Features& features, u8* buffer, int first_column) const {
+    ((Applied::fetch(features, buffer, first_column), buffer += Applied::kBufferBytes), ...);
   }
 
   template <class Scores>
   TILEWISE_INLINE void apply(const core::Features& features, const u8* buffer, Scores& scores,
-                             int first_key) const {
-    ((Applied::apply(features, buffer, scores, first_key), buffer += Applied::kBufferBytes), ...);
+                             int first_column) {
+    ((Applied::apply(features, buffer, scores, first_column), buffer += Applied::kBufferBytes), ...);
+  }
+
+  // Negates the weights that are dropped; the others are still to be multiplied by `gain`.
+  template <class Scores>
+  TILEWISE_INLINE void drop(const core::Features& features, Scores& weights,
+                            int first_column) const {
+    (Applied::drop(features, weights, first_column), ...);
+  }
+
+  TILEWISE_INLINE static float gain(const core::Features& features) {
+    return (Applied::gain(features) * ... * 1.0F);
   }
 
   // Called once a row, after all its keys.
   TILEWISE_INLINE static void complete(const core::Features& features, int batch, int head,
                                        RowStatistics& row) {
     (Applied::complete(features, batch, head, row), ...);
+  }
+
+  TILEWISE_INLINE void begin_gradient(const Gradients& targets, const ThreadRows& rows) {
+    (Applied::begin_gradient(targets, rows), ...);
+  }
+
+  // Takes the gradient of what `apply` last returned back to what it was given.
+  template <class Scores>
+  TILEWISE_INLINE void backpropagate(const core::Features& features, const Gradients& targets,
+                                     const u8* buffer, Scores& gradients, int first_column) {
+    if constexpr (sizeof...(Applied) > 0) {
+      backpropagate_through<Applied...>(features, targets, buffer, gradients, first_column);
+    }
+  }
+
+  TILEWISE_INLINE void end_gradient() { (Applied::end_gradient(), ...); }
+
+ private:
+  template <class First, class... Later, class Scores>
+  TILEWISE_INLINE void backpropagate_through(const core::Features& features, const Gradients& targets,
+                                             const u8* buffer, Scores& gradients, int first_column) {
+    if constexpr (sizeof...(Later) > 0) {
+      backpropagate_through<Later...>(features, targets, buffer + First::kBufferBytes, gradients, first_column);
+    }
+    First::backpropagate(features, targets, buffer, gradients, first_column);
   }
 };
 

@@ -1,5 +1,5 @@
 // The Hopper forward kernel: a persistent block of one producer warpgroup and one to three
-// consumer warpgroups. docs/architecture.md derives the schedule.
+// consumer warpgroups. docs/hopper.md derives the schedule.
 #pragma once
 
 #include "cuda/kernels/sm90/forward_consumer.cuh"
@@ -23,22 +23,11 @@ TILEWISE_INLINE void forward(const ForwardParameters& parameters) {
     ptx::allow_next_kernel();
   }
 
-  // The producers hand most of their registers to the consumers. A lone consumer has enough.
-  constexpr bool kGathers = C.q_granule != kByTma || C.kv_granule != kByTma;
+  constexpr bool kGathers = C.q_granule != tile::kByTma || C.kv_granule != tile::kByTma;
   constexpr int kProducerRegisters = C.warpgroups == 3 ? 32 : kGathers ? 40 : 24;
-  constexpr int kConsumerRegisters = C.warpgroups == 3 ? 160 : kGathers ? 232 : 240;
-  const int warp = ptx::warp();
-  if (warp < 4) {
-    if constexpr (C.warpgroups > 1) {
-      ptx::lower_register_limit<kProducerRegisters>();
-    }
-    ForwardProducer<C, Shared>(parameters, shared).run(warp);
-  } else {
-    if constexpr (C.warpgroups > 1) {
-      ptx::raise_register_limit<kConsumerRegisters>();
-    }
-    ForwardConsumer<C, Variant, Shared>(parameters, shared, warp - 4).run();
-  }
+  specialise_warps<C.warpgroups, kProducerRegisters>(
+      [&](int warp) { ForwardProducer<C, Shared>(parameters, shared).run(warp); },
+      [&](int warp) { ForwardConsumer<C, Variant, Shared>(parameters, shared, warp).run(); });
 }
 
 }  // namespace tilewise::kernels::sm90

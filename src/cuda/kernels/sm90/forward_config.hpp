@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/strided.hpp"
+#include "cuda/kernels/sm90/limits.hpp"
 #include "cuda/tile/layout.hpp"
 
 namespace tilewise::kernels::sm90 {
@@ -11,21 +12,16 @@ enum class OutputPath : core::u8 {
   Splits,    // to the workspace, in FP32
 };
 
-inline constexpr int kByTma = 0;
-inline constexpr int kWorkSlots = 4;
-inline constexpr int kBookkeepingBytes = 512;  // barriers and work slots
-inline constexpr int kSharedMemoryBytes = 227 * 1024;
-
 // Everything about the forward kernel that is fixed when it is compiled, its variant aside.
 struct ForwardConfig {
   core::Element type = core::Element::BFloat16;
   int head_dim = 0;  // both rounded up to 16
   int value_dim = 0;
   int warpgroups = 0;  // of consumers; each takes 64 rows
-  int tile_keys = 0;
+  int tile_columns = 0;  // keys
   int stages = 0;
-  int q_granule = kByTma;  // or the bytes that one copy of the gathering loader moves
-  int kv_granule = kByTma;
+  int q_granule = tile::kByTma;
+  int kv_granule = tile::kByTma;
   OutputPath output = OutputPath::Vectors;
   bool packs_heads = false;
   bool scales_first = false;  // the scale cannot be folded into exp2, as it is not a usual one
@@ -41,14 +37,14 @@ struct ForwardConfig {
 
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_bytes() const {
     return tile::tile_bytes(tile_rows(), head_dim) +
-           stages * (tile::tile_bytes(tile_keys, head_dim) + tile::tile_bytes(tile_keys, value_dim));
+           stages * (tile::tile_bytes(tile_columns, head_dim) + tile::tile_bytes(tile_columns, value_dim));
   }
 
   // For one warp's output. The widest tiles leave room only for the smaller size.
   [[nodiscard]] TILEWISE_INLINE constexpr int scratch_bytes() const {
     const bool roomy =
         tile_bytes() + 512 * consumer_warps() + kBookkeepingBytes <= kSharedMemoryBytes;
-    return roomy && value_dim % 32 == 0 ? 512 : 256;
+    return roomy ? 512 : 256;
   }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int shared_bytes(int operand_bytes_per_warp) const {

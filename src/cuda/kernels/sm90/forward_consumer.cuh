@@ -19,7 +19,7 @@ class ForwardConsumer {
         shared_(shared),
         warp_(warp),
         group_(warp / 4),
-        slots_(shared.work_barriers),
+        slots_(shared.work.barriers),
         queries_(shared.q_barriers[warp / 4]),
         keys_(shared.k_barriers),
         values_(shared.v_barriers) {}
@@ -37,7 +37,7 @@ class ForwardConsumer {
     start_scores(scores);
     tile::await<0>(scores);
     weigh(scores, shrink);
-    weights_.round_from(scores);
+    weights_.template round_from<Variant::kDropsWeights>(scores);
     output_.clear();
 
     while (true) {
@@ -63,7 +63,7 @@ class ForwardConsumer {
   }
 
  private:
-  using Scores = tile::Accumulator<C.tile_keys>;
+  using Scores = tile::Accumulator<C.tile_columns>;
   static constexpr bool kScalesFirst = C.scales_first || Variant::kTransformsScores;
 
   TILEWISE_INLINE void step(Scores& scores, float (&shrink)[2]) {
@@ -77,11 +77,10 @@ class ForwardConsumer {
     tile::await<1>(scores);
     weigh(scores, shrink);
     scores.pin();
-    // Returns at once. Its branch stops ptxas from hoisting the wait below above the softmax.
-    values_.wait_until_filled();
+    values_.hold_back_waits();
     tile::await<0>(output_);
     values_.release();
-    weights_.round_from(scores);
+    weights_.template round_from<Variant::kDropsWeights>(scores);
   }
 
   TILEWISE_INLINE void start_scores(Scores& scores) {
@@ -108,31 +107,31 @@ class ForwardConsumer {
     if constexpr (kScalesFirst) {
       scores.scale_rows({problem_.scale.narrow, problem_.scale.narrow});
     }
-    variant_.apply(problem_.features, operand_buffer(), scores, tile * C.tile_keys);
+    variant_.apply(problem_.features, operand_buffer(), scores, tile * C.tile_columns);
     if (!is_last) {
-      variant_.fetch(operand_buffer(), tile_ * C.tile_keys);
+      variant_.fetch(problem_.features, operand_buffer(), tile_ * C.tile_columns);
     }
     if (walk_.partial(tile)) {
-      tile::hide_outside(scores, visible_, tile * C.tile_keys);
+      tile::hide_outside(scores, visible_, tile * C.tile_columns);
     }
-    softmax_.absorb(scores, pending_scale() * tile::kLog2E, shrink);
+    softmax_.absorb(scores, kScalesFirst ? 1.0F : problem_.scale.narrow, shrink);
+    variant_.drop(problem_.features, scores, tile * C.tile_columns);
   }
 
-  TILEWISE_INLINE bool begin_work(tile::Cursor<kWorkSlots> slot) {
+  TILEWISE_INLINE bool begin_work(WorkCursor slot) {
     slot.wait_until_filled();
-    const Work& work = shared_.work[slot.stage()];
+    const Work& work = shared_.work.slots[slot.stage()];
     if (ptx::any_lane(work.is_stop())) {
       return false;
     }
-    walk_ = {{ptx::uniform(work.walk.tiles.begin), ptx::uniform(work.walk.tiles.end)},
-             {ptx::uniform(work.walk.full.begin), ptx::uniform(work.walk.full.end)}};
+    walk_ = uniform_walk(work);
     tile_ = walk_.tiles.begin;
     softmax_ = {};
     const tile::ThreadRows rows = rows_of(work);
-    visible_[0] = problem_.band.keys(rows.sequence, rows.query[0]);
-    visible_[1] = problem_.band.keys(rows.sequence, rows.query[1]);
+    visible_[0] = problem_.band.keys(rows.sequence, rows.index[0]);
+    visible_[1] = problem_.band.keys(rows.sequence, rows.index[1]);
     variant_.begin(problem_, rows);
-    variant_.fetch(operand_buffer(), tile_ * C.tile_keys);
+    variant_.fetch(problem_.features, operand_buffer(), tile_ * C.tile_columns);
 
     queries_.wait_until_filled();
     if constexpr (C.q_in_registers) {
@@ -145,9 +144,9 @@ class ForwardConsumer {
   }
 
   TILEWISE_INLINE void end_work(const tile::OnlineSoftmax& softmax) {
-    const Work& work = shared_.work[slots_.stage()];
-    const tile::RowStatistics statistics[2] = {softmax.statistics(0, pending_scale()),
-                                               softmax.statistics(1, pending_scale())};
+    const Work& work = shared_.work.slots[slots_.stage()];
+    const tile::RowStatistics statistics[2] = {softmax.statistics(0),
+                                               softmax.statistics(1)};
     write_rows<C, Variant>(parameters_, rows_of(work), work.split, statistics, output_,
                            shared_.per_warp[warp_]);
     __syncwarp();
@@ -155,23 +154,7 @@ class ForwardConsumer {
   }
 
   [[nodiscard]] TILEWISE_INLINE tile::ThreadRows rows_of(const Work& work) const {
-    const core::u32 pack = C.packs_heads ? parameters_.schedule.pack : 1;
-    const core::u32 count = work.sequence.queries * pack;
-    tile::ThreadRows rows = {work.batch, work.sequence};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const core::u32 row =
-          work.first_row + warp_ * tile::kWarpRows + tile::fragment_row(ptx::lane(), half);
-      rows.exists[half] = row < count;
-      rows.head[half] = work.head + static_cast<int>(min(row, count - 1) % pack);
-      rows.query[half] = static_cast<int>(min(row, count - 1) / pack);
-    }
-    return rows;
-  }
-
-  // What the scores that reach the softmax have yet to be multiplied by.
-  [[nodiscard]] TILEWISE_INLINE float pending_scale() const {
-    return kScalesFirst ? 1.0F : problem_.scale.narrow;
+    return thread_rows(work, warp_, C.packs_heads ? parameters_.schedule.pack : 1);
   }
 
   TILEWISE_INLINE core::u8* operand_buffer() { return shared_.per_warp[warp_] + C.scratch_bytes(); }
@@ -195,7 +178,7 @@ class ForwardConsumer {
   Shared& shared_;
   const int warp_;  // among the consumers
   const int group_;
-  tile::Cursor<kWorkSlots> slots_;  // at the oldest work that is not yet written
+  WorkCursor slots_;  // at the oldest work that is not yet written
   tile::Cursor<1> queries_;
   tile::Cursor<C.stages> keys_;
   tile::Cursor<C.stages> values_;
@@ -206,7 +189,7 @@ class ForwardConsumer {
   Variant variant_;
   tile::OnlineSoftmax softmax_;
   tile::RegisterTile<C.type, C.head_dim> q_registers_;
-  tile::RegisterTile<C.type, C.tile_keys> weights_;
+  tile::RegisterTile<C.type, C.tile_columns> weights_;
   tile::Accumulator<C.value_dim> output_;
 };
 

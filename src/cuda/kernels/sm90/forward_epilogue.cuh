@@ -1,6 +1,7 @@
 // Normalises a warpgroup's finished rows and writes them out.
 #pragma once
 
+#include "cuda/kernels/statistics.cuh"
 #include "cuda/kernels/sm90/forward_shared.cuh"
 #include "cuda/tile/store.cuh"
 #include "cuda/tile/variant.cuh"
@@ -12,16 +13,12 @@ TILEWISE_INLINE void write_rows(const ForwardParameters& parameters, const tile:
                                 int split, const tile::RowStatistics (&statistics)[2],
                                 tile::Accumulator<C.value_dim>& output, core::u8* scratch) {
   const core::AttentionProblem& problem = parameters.problem;
-  const bool is_blind[2] = {statistics[0].sum == 0, statistics[1].sum == 0};
-  if (__builtin_expect(ptx::any_lane(is_blind[0] || is_blind[1]), false)) {
-    // Weights of 0 do not cancel a NaN in a value that only other rows see.
-    output.for_each([&](float& value, int half, int) { value = is_blind[half] ? 0 : value; });
-  }
+  output.clear_rows({statistics[0].sum == 0, statistics[1].sum == 0});
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int head = rows.head[half];
-    const int row = rows.sequence.q_start + rows.query[half];
+    const int row = rows.sequence.q_start + rows.index[half];
     const int columns = rows.exists[half] ? problem.value_dim : 0;
     const bool writes_statistics = rows.exists[half] && ptx::lane() % 4 == 0;
 
@@ -37,21 +34,16 @@ TILEWISE_INLINE void write_rows(const ForwardParameters& parameters, const tile:
     } else {
       tile::RowStatistics complete = statistics[half];
       Variant::complete(problem.features, rows.batch, head, complete);
-      const float weight = complete.weight(statistics[half].max);
+      const float weight = complete.weight(statistics[half].max) * Variant::gain(problem.features);
 #pragma unroll
       for (int element = 0; element < output.kPerRow; ++element) {
         output.at(half, element) *= weight;
       }
-      core::u16* destination = problem.out.at<core::u16>(rows.batch, head, row);
-      if constexpr (C.output == OutputPath::Vectors) {
-        tile::store_row_in_vectors<C.type, C.scratch_bytes()>(output, half, destination, columns,
-                                                              scratch);
-      } else {
-        tile::store_row_in_elements<C.type>(output, half, destination, columns,
-                                            problem.out.column_stride);
-      }
-      if (writes_statistics && problem.lse.data != nullptr) {
-        *problem.lse.at<float>(rows.batch, head, row) = complete.lse();
+      tile::store_row<C.type, C.output == OutputPath::Vectors, C.scratch_bytes()>(
+          output, half, problem.out.at<core::u16>(rows.batch, head, row), columns,
+          problem.out.column_stride, scratch);
+      if (writes_statistics) {
+        write_statistics(problem, {rows.batch, head, row}, complete);
       }
     }
   }

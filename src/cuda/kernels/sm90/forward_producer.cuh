@@ -27,57 +27,33 @@ class ForwardProducer {
   using u32 = core::u32;
 
   TILEWISE_INLINE void claim_work_and_load_keys() {
-    tile::Cursor<kWorkSlots> slots(shared_.work_barriers);
+    const Schedule& schedule = parameters_.schedule;
+    WorkCursor slots(shared_.work.barriers);
     tile::Cursor<C.stages> stages(shared_.k_barriers);
-    u32 round = 0;
-    for (u32 item = blockIdx.x; item < parameters_.schedule.items(); item = next_item(++round)) {
+    for_each_claimed(schedule.items(), parameters_.claimed_items, [&](u32 item) {
       Work work;
-      if (parameters_.schedule.decode(problem_, item, C.tile_rows(), C.tile_keys, work)) {
-        announce(slots, work);
-        load_key_tiles(work, stages, shared_.k, parameters_.k_map, problem_.k, problem_.head_dim);
-      }
-    }
-    announce(slots, Work{});
-  }
-
-  // A fixed order runs back and forth over the blocks, which evens out falling costs.
-  [[nodiscard]] TILEWISE_INLINE u32 next_item(u32 round) const {
-    if (parameters_.claimed_items == nullptr) {
-      return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-    }
-    const u32 claimed = ptx::lane() == 0 ? atomicAdd(parameters_.claimed_items, 1U) : 0;
-    return gridDim.x + __shfl_sync(ptx::kAllLanes, claimed, 0);
-  }
-
-  TILEWISE_INLINE void announce(tile::Cursor<kWorkSlots>& slots, const Work& work) {
-    slots.wait_until_empty();
-    if (ptx::elect_one()) {
-      shared_.work[slots.stage()] = work;
-      slots.filled().arrive();
-    }
-    slots.advance();
-  }
-
-  template <class Handler>
-  TILEWISE_INLINE void for_each_announced(const Handler& handle) {
-    for (tile::Cursor<kWorkSlots> slots(shared_.work_barriers);; slots.release()) {
-      slots.wait_until_filled();
-      const Work& work = shared_.work[slots.stage()];
-      if (work.is_stop()) {
+      if (!schedule.locate<Side::Queries>(problem_, item, C.tile_rows(), work)) {
         return;
       }
-      handle(work);
-      __syncwarp();
-    }
+      work.walk = schedule.walk<Side::Queries>(problem_.band, work, C.tile_rows(), C.tile_columns);
+      if (work.walk.tiles.size() == 0) {
+        // One tile of no keys spares the consumers a special case.
+        work.sequence.keys = 0;
+        work.walk = {{0, 1}, {}};
+      }
+      announce(shared_.work, slots, work);
+      load_key_tiles(work, stages, shared_.k, parameters_.k_map, problem_.k, problem_.head_dim);
+    });
+    announce(shared_.work, slots, Work{});
   }
 
   TILEWISE_INLINE void load_values() {
-    if constexpr (C.kv_granule == kByTma) {
+    if constexpr (C.kv_granule == tile::kByTma) {
       ptx::prefetch_tensor_map(&parameters_.k_map);
       ptx::prefetch_tensor_map(&parameters_.v_map);
     }
     tile::Cursor<C.stages> stages(shared_.v_barriers);
-    for_each_announced([&](const Work& work) {
+    for_each_announced(shared_.work, [&](const Work& work) {
       load_key_tiles(work, stages, shared_.v, parameters_.v_map, problem_.v, problem_.value_dim);
     });
   }
@@ -89,30 +65,23 @@ class ForwardProducer {
     const int batch = work.batch;
     const int head = work.head / problem_.group_size();
     const int sequence_end = work.sequence.k_start + work.sequence.keys;
-    const int end = work.sequence.k_start + work.walk.tiles.end * C.tile_keys;
-    int first = work.sequence.k_start + work.walk.tiles.begin * C.tile_keys;
+    const int end = work.sequence.k_start + work.walk.tiles.end * C.tile_columns;
+    int first = work.sequence.k_start + work.walk.tiles.begin * C.tile_columns;
 #pragma unroll 1
-    for (; first < end; first += C.tile_keys, stages.advance()) {
-      const tile::RowSpan rows = {batch, head, first, min(sequence_end - first, C.tile_keys)};
+    for (; first < end; first += C.tile_columns, stages.advance()) {
+      const tile::RowSpan rows = {batch, head, first, min(sequence_end - first, C.tile_columns)};
       stages.wait_until_empty();
-      if constexpr (C.kv_granule == kByTma) {
-        tile::load_with_tma(tiles[stages.stage()], &map, tensor, rows, stages.filled());
-      } else {
-        const core::u16* start = tensor.at<const core::u16>(batch, head, first);
-        const auto row_address = [&](int row) { return start + row * tensor.row_stride; };
-        tile::gather<C.kv_granule>(tiles[stages.stage()], tensor, rows.count, columns, row_address,
-                                   stages.filled());
-      }
+      tile::load_rows<C.kv_granule>(tiles[stages.stage()], &map, tensor, rows, columns, stages.filled());
     }
   }
 
   TILEWISE_INLINE void load_queries() {
-    if constexpr (C.q_granule == kByTma) {
+    if constexpr (C.q_granule == tile::kByTma) {
       ptx::prefetch_tensor_map(&parameters_.q_map);
     }
     u32 parity = 1;
-    for_each_announced([&](const Work& work) {
-      if constexpr (C.q_granule == kByTma && !C.q_in_registers) {
+    for_each_announced(shared_.work, [&](const Work& work) {
+      if constexpr (C.q_granule == tile::kByTma && !C.q_in_registers) {
         // Q's buffer is free only just before the next Q is needed, so bring that near early.
 #pragma unroll 1
         for (int group = 0; group < C.warpgroups; ++group) {
@@ -135,16 +104,15 @@ class ForwardProducer {
 
   // With packed heads, only the count of these is meaningful.
   [[nodiscard]] TILEWISE_INLINE tile::RowSpan query_rows(const Work& work, int group) const {
-    const int rows = work.sequence.queries * pack();
-    const int first = min(work.first_row + group * tile::kWarpgroupRows, rows);
+    const int first = min(work.first_row + group * tile::kWarpgroupRows, work.rows);
     return {work.batch, work.head, work.sequence.q_start + first,
-            min(rows - first, tile::kWarpgroupRows)};
+            min(work.rows - first, tile::kWarpgroupRows)};
   }
 
   TILEWISE_INLINE void load_query_tile(const Work& work, int group) {
     ptx::Barrier& filled = shared_.q_barriers[group].filled[0];
     const tile::RowSpan rows = query_rows(work, group);
-    if constexpr (C.q_granule == kByTma) {
+    if constexpr (C.q_granule == tile::kByTma) {
       static_assert(!C.packs_heads);
       tile::load_with_tma(shared_.q[group], &parameters_.q_map, problem_.q, rows, filled);
     } else {

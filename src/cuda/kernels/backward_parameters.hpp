@@ -1,0 +1,84 @@
+// What the host passes to the kernels of a backward call, and the workspace that they share.
+#pragma once
+
+#include "cuda/kernels/parameters.hpp"
+
+namespace tilewise::kernels {
+
+// What backward needs to know of each query, three arrays to a tile.
+enum QueryArray : core::u8 {
+  // A weight is exp2((score - exact) * log2(e) - offset). `exact` is 0 unless the row's maximum is
+  // huge; `offset` is +inf for a query that does not exist or sees no key.
+  kOffset,
+  kExact,
+  kDelta,  // sum(dO * O) - dLSE
+  kQueryArrays,
+};
+
+// Each sequence's queries are padded to whole tiles, so that no copy needs bounds.
+struct QueryTiles {
+  // A tile of dQ's sums is eight slices of 16 x 64, each in the order of a warp's registers.
+  static constexpr int kSlices = 8;
+  static constexpr int kSliceFloats = 16 * 64;
+
+  float* arrays = nullptr;
+  float* dq_sums = nullptr;  // null unless the key-major pass adds to them
+  int rows = 0;
+  core::u32 per_strip = 0;
+
+  [[nodiscard]] TILEWISE_INLINE core::i64 first_of(const core::AttentionProblem& problem,
+                                                   const Work& work, int head) const {
+    if (problem.batch.packed()) {
+      return core::i64{head} * per_strip + first_tile_of(work.place, work.sequence.q_start, rows);
+    }
+    return (core::i64{work.batch} * problem.heads + head) * per_strip;
+  }
+
+  [[nodiscard]] TILEWISE_INLINE float* arrays_of(core::i64 tile) const {
+    return arrays + tile * kQueryArrays * rows;
+  }
+
+  [[nodiscard]] TILEWISE_INLINE float* slice_of(core::i64 tile, int slice) const {
+    return dq_sums + (tile * kSlices + slice) * kSliceFloats;
+  }
+};
+
+inline constexpr int kMostPasses = 3;
+inline constexpr int kQueryTileThreads = 32 * QueryTiles::kSlices;
+
+// For the kernels before and after the passes, which take a tile of queries a block.
+struct QueryTileParameters {
+  core::BackwardProblem problem;
+  Schedule schedule;
+  QueryTiles tiles;
+  core::u32* counters = nullptr;  // one for each pass
+  core::Strided sink_shares;      // (batch, head, query) in FP32; null unless wanted
+};
+
+struct BackwardParameters {
+  TensorMap row_map, row_value_map, column_map, column_value_map;
+  core::BackwardProblem problem;
+  Schedule schedule;
+  core::u32* claimed_items = nullptr;
+  QueryTiles tiles;
+  core::Features::Gradients targets;  // where each part's GradientWriter writes
+};
+
+// Sums FP32 shares, one for each (batch, head, row), over the dimensions that `target` lacks.
+struct SumParameters {
+  core::Batch batch;
+  int heads = 0;
+  Side side = Side::Queries;
+  core::Strided shares, target;
+};
+
+// Rounds FP32 values into `target`, or zeroes it if there are none.
+struct RoundParameters {
+  int batches = 0;
+  int heads = 0;
+  int rows = 0;
+  int columns = 0;
+  core::Strided values, target;
+};
+
+}  // namespace tilewise::kernels

@@ -1,0 +1,151 @@
+// The kernels before and after the backward passes. A block takes one tile of queries.
+#pragma once
+
+#include "cuda/kernels/backward_parameters.hpp"
+#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/store.cuh"
+
+namespace tilewise::kernels {
+
+using core::Element;
+using core::i64;
+using core::u16;
+
+inline constexpr int kLanesPerQuery = 8;
+
+// This lane's share of sum(a * b) over one row.
+template <Element kType, bool kVectors, int kColumns>
+TILEWISE_INLINE float partial_dot(const u16* a, i64 a_stride, const u16* b, i64 b_stride, int columns) {
+  constexpr int kWidth = kVectors ? 8 : 1;
+  float sum = 0;
+#pragma unroll
+  for (int pass = 0; pass < kColumns; pass += kLanesPerQuery * kWidth) {
+    const int column = pass + ptx::lane() % kLanesPerQuery * kWidth;
+    if constexpr (kVectors) {
+      const uint4 zeros = {};
+      const uint4 x = column < columns ? __ldg(reinterpret_cast<const uint4*>(a + column)) : zeros;
+      const uint4 y = column < columns ? __ldg(reinterpret_cast<const uint4*>(b + column)) : zeros;
+      const core::u32 pairs[4][2] = {{x.x, y.x}, {x.y, y.y}, {x.z, y.z}, {x.w, y.w}};
+#pragma unroll
+      for (int index = 0; index < 8; ++index) {
+        sum = fmaf(tile::widen_half_of<kType>(pairs[index / 2][0], index % 2),
+                   tile::widen_half_of<kType>(pairs[index / 2][1], index % 2), sum);
+      }
+    } else if (column < columns) {
+      sum = fmaf(tile::widen<kType>(a[column * a_stride]), tile::widen<kType>(b[column * b_stride]), sum);
+    }
+  }
+  return sum;
+}
+
+// Fills in one query's place in the arrays; `dot` is sum(dO * O).
+TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const Work& work,
+                                    int query, float dot, float* arrays) {
+  const core::AttentionProblem& problem = parameters.problem.forward;
+  float values[kQueryArrays] = {-ptx::negative_infinity(), 0, 0};
+  if (query < work.rows) {
+    const int row = work.sequence.q_start + query;
+    const tile::RowStatistics state = {*problem.state.at<float>(work.batch, work.head, row, 0),
+                                       *problem.state.at<float>(work.batch, work.head, row, 1)};
+    const core::Strided& d_lse = parameters.problem.d_lse;
+    if (state.sum != 0) {
+      const bool is_huge = tile::is_huge(state.max);
+      values[kOffset] = (is_huge ? 0 : state.max * tile::kLog2E) + log2f(state.sum);
+      values[kExact] = is_huge ? state.max : 0;
+      values[kDelta] = dot - (d_lse.data == nullptr ? 0 : *d_lse.at<float>(work.batch, work.head, row));
+    }
+    if (parameters.sink_shares.data != nullptr) {
+      const float logit = problem.features.get<core::Sinks>().extra_logit<tile::Math>(work.batch, work.head);
+      *parameters.sink_shares.at<float>(work.batch, work.head, row) = -state.weight(logit) * values[kDelta];
+    }
+  }
+#pragma unroll
+  for (int array = 0; array < kQueryArrays; ++array) {
+    arrays[array * parameters.tiles.rows] = values[array];
+  }
+}
+
+template <Element kType, bool kVectors, int kValueDim>
+TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
+  const core::AttentionProblem& problem = parameters.problem.forward;
+  const core::Strided& d_out = parameters.problem.d_out;
+  const QueryTiles& tiles = parameters.tiles;
+  const int thread = static_cast<int>(threadIdx.x);
+  ptx::allow_next_kernel();
+  if (blockIdx.x == 0 && thread < kMostPasses) {
+    parameters.counters[thread] = 0;
+  }
+  // From the last item to the first, so that what the passes need first is still in L2.
+  Work work;
+  if (!parameters.schedule.locate<Side::Queries>(problem, gridDim.x - 1 - blockIdx.x, tiles.rows, work)) {
+    return;
+  }
+  const i64 tile = tiles.first_of(problem, work, work.head) + work.first_row / tiles.rows;
+
+  // All loads are started before any is used. Lane `pass` of each query's eight keeps its sum.
+  constexpr int kQueriesPerPass = kQueryTileThreads / kLanesPerQuery;
+  constexpr int kPasses = 128 / kQueriesPerPass;
+  float sums[kPasses];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int place = pass * kQueriesPerPass + thread / kLanesPerQuery;
+    const int row = work.sequence.q_start + work.first_row + place;
+    const bool exists = place < tiles.rows && work.first_row + place < work.rows;
+    sums[pass] = partial_dot<kType, kVectors, kValueDim>(
+        problem.out.at<u16>(work.batch, work.head, row), problem.out.column_stride,
+        d_out.at<u16>(work.batch, work.head, row), d_out.column_stride, exists ? problem.value_dim : 0);
+  }
+  if (tiles.dq_sums != nullptr) {
+#pragma unroll
+    for (int index = 0; index < QueryTiles::kSliceFloats / 4; index += ptx::kWarpThreads) {
+      reinterpret_cast<float4*>(tiles.slice_of(tile, thread / 32))[index + ptx::lane()] = {};
+    }
+  }
+  float dot = 0;
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const float half = ptx::quad_sum(sums[pass]);
+    const float whole = half + ptx::from_lane_xor(half, 4);
+    dot = thread % kLanesPerQuery == pass ? whole : dot;
+  }
+  const int place = thread % kLanesPerQuery * kQueriesPerPass + thread / kLanesPerQuery;
+  if (place < tiles.rows) {
+    describe_query(parameters, work, work.first_row + place, dot, tiles.arrays_of(tile) + place);
+  }
+}
+
+// Scales and rounds the sums that the key-major pass left; see BackwardConsumer::start_dq.
+template <Element kType, bool kVectors>
+TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
+  __shared__ __align__(128) core::u8 scratch[QueryTiles::kSlices][512];
+  const core::AttentionProblem& problem = parameters.problem.forward;
+  const core::Strided& dq = parameters.problem.dq;
+  const QueryTiles& tiles = parameters.tiles;
+  Work work;
+  const bool has_rows =
+      parameters.schedule.locate<Side::Queries>(problem, gridDim.x - 1 - blockIdx.x, tiles.rows, work);
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (!has_rows) {
+    return;
+  }
+  const i64 tile = tiles.first_of(problem, work, work.head) + work.first_row / tiles.rows;
+  const int slice = ptx::warp();
+  const int first_column = slice * tile::kWarpRows / tiles.rows * tile::kPanelColumns;
+
+  tile::Accumulator<tile::kPanelColumns> sums;
+  tile::load_slice(sums, tiles.slice_of(tile, slice));
+  const int first_place = slice * tile::kWarpRows % tiles.rows + tile::fragment_row(ptx::lane(), 0);
+  const float* offsets = tiles.arrays_of(tile) + kOffset * tiles.rows + first_place;
+  sums.scale_rows({problem.scale.narrow, problem.scale.narrow});
+  sums.clear_rows({offsets[0] == -ptx::negative_infinity(), offsets[8] == -ptx::negative_infinity()});
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int query = work.first_row + first_place + 8 * half;
+    tile::store_row<kType, kVectors, sizeof(scratch[0])>(
+        sums, half, dq.at<u16>(work.batch, work.head, work.sequence.q_start + query, first_column),
+        query < work.rows ? problem.head_dim - first_column : 0, dq.column_stride, scratch[slice]);
+  }
+}
+
+}  // namespace tilewise::kernels

@@ -1,0 +1,29 @@
+// One pass of the Hopper backward kernel: a persistent block of one producer warpgroup and two
+// consumer warpgroups. docs/hopper.md derives the schedule.
+#pragma once
+
+#include "cuda/kernels/sm90/backward_consumer.cuh"
+#include "cuda/kernels/sm90/backward_producer.cuh"
+
+namespace tilewise::kernels::sm90 {
+
+template <BackwardConfig C, class Variant>
+TILEWISE_INLINE void backward(const BackwardParameters& parameters) {
+  using Shared = BackwardShared<C, Variant::kBufferBytes>;
+  extern __shared__ __align__(1024) core::u8 shared_memory[];
+  const Shared shared(shared_memory);
+
+  if (threadIdx.x == 0) {
+    shared.books().init();
+    ptx::fence_async_proxy();
+  }
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+
+  specialise_warps<C.kWarpgroups, C.granule == tile::kByTma ? 24 : 40>(
+      [&](int warp) { BackwardProducer<C, Shared>(parameters, shared).run(warp); },
+      [&](int warp) { BackwardConsumer<C, Variant, Shared>(parameters, shared, warp).run(); });
+}
+
+}  // namespace tilewise::kernels::sm90

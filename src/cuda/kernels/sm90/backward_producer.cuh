@@ -1,0 +1,147 @@
+// The producer warpgroup of a backward pass. One warp claims work and streams the columns, one
+// streams the column values, and one loads the rows.
+#pragma once
+
+#include "cuda/kernels/sm90/backward_shared.cuh"
+#include "cuda/tile/loaders.cuh"
+
+namespace tilewise::kernels::sm90 {
+
+template <BackwardConfig C, class Shared>
+class BackwardProducer {
+ public:
+  TILEWISE_INLINE BackwardProducer(const BackwardParameters& parameters, Shared shared)
+      : parameters_(parameters), problem_(parameters.problem.forward), shared_(shared) {}
+
+  TILEWISE_INLINE void run(int warp) {
+    if (warp == 0) {
+      claim_work_and_load_columns();
+    } else if (warp == 1) {
+      load_column_values();
+    } else if (warp == 2) {
+      load_rows();
+    }
+  }
+
+ private:
+  static constexpr Side kSide = C.key_major ? Side::Keys : Side::Queries;
+
+  TILEWISE_INLINE void claim_work_and_load_columns() {
+    const Schedule& schedule = parameters_.schedule;
+    WorkQueue& queue = shared_.books().work;
+    WorkCursor slots(queue.barriers);
+    tile::Cursor<C.column_stages> stages(shared_.books().columns);
+    for_each_claimed(schedule.items(), parameters_.claimed_items, [&](core::u32 item) {
+      const core::u32 turns = C.key_major ? 1 : schedule.serial_batches * schedule.serial_heads;
+#pragma unroll 1
+      for (core::u32 turn = 0; turn < turns; ++turn) {
+        Work work;
+        if (schedule.locate<kSide>(problem_, item, C.kRows, work, turn)) {
+          work.walk = schedule.walk<kSide>(problem_.band, work, C.kRows, C.tile_columns);
+          const Work& announced = queue.slots[slots.stage()];
+          announce(queue, slots, work);
+          __syncwarp();
+          load_columns(announced, stages);
+        }
+      }
+    });
+    announce(queue, slots, Work{});
+  }
+
+  TILEWISE_INLINE void load_columns(const Work& work, tile::Cursor<C.column_stages>& stages) {
+    for_each_column_tile(work, stages, [&](const tile::RowSpan& span, int tile) {
+      if constexpr (C.key_major) {
+        const QueryTiles& tiles = parameters_.tiles;
+        tile::load_beside(shared_.query_arrays(stages.stage()),
+                          tiles.arrays_of(tiles.first_of(problem_, work, span.head) + tile),
+                          kQueryArrays * C.tile_columns * sizeof(float), stages.filled());
+      }
+      tile::load_rows<C.granule>(shared_.columns(stages.stage()), &parameters_.column_map,
+                                 C.key_major ? problem_.q : problem_.k, span, problem_.head_dim,
+                                 stages.filled());
+    });
+  }
+
+  TILEWISE_INLINE void load_column_values() {
+    tile::Cursor<C.column_value_stages> stages(shared_.books().column_values);
+    for_each_announced(shared_.books().work, [&](const Work& work) {
+      for_each_column_tile(work, stages, [&](const tile::RowSpan& span, int) {
+        tile::load_rows<C.granule>(shared_.column_values(stages.stage()), &parameters_.column_value_map,
+                                   C.key_major ? parameters_.problem.d_out : problem_.v, span,
+                                   problem_.value_dim, stages.filled());
+      });
+    });
+  }
+
+  // Keys meet the queries of every head in their group.
+  template <class Cursor, class Load>
+  TILEWISE_INLINE void for_each_column_tile(const Work& work, Cursor& stages, const Load& load) {
+    const core::Sequence& sequence = work.sequence;
+#pragma unroll 1
+    for (int member = 0; member < (C.key_major ? parameters_.schedule.head_step : 1); ++member) {
+      const int head = C.key_major ? work.head + member : work.head / problem_.group_size();
+#pragma unroll 1
+      for (int tile = work.walk.tiles.begin; tile < work.walk.tiles.end; ++tile, stages.advance()) {
+        const int first = tile * C.tile_columns;
+        const tile::RowSpan span = {
+            work.batch, head, (C.key_major ? sequence.q_start : sequence.k_start) + first,
+            min((C.key_major ? sequence.queries : sequence.keys) - first, C.tile_columns)};
+        stages.wait_until_empty();
+        load(span, tile);
+      }
+    }
+  }
+
+  TILEWISE_INLINE void load_rows() {
+    const core::Strided& rows = C.key_major ? problem_.k : problem_.q;
+    const core::Strided& values = C.key_major ? problem_.v : parameters_.problem.d_out;
+    tile::Cursor<C.row_stages> row_stages(shared_.books().rows);
+    tile::Cursor<C.row_value_stages> value_stages(shared_.books().row_values);
+    for_each_announced(shared_.books().work, [&](const Work& work) {
+      if constexpr (C.granule == tile::kByTma) {
+        // A buffer may be free only just before it is needed, so bring its rows near early.
+#pragma unroll 1
+        for (int group = 0; group < C.kWarpgroups; ++group) {
+          tile::prefetch_with_tma(*shared_.rows(0), &parameters_.row_map, rows, row_span(work, group));
+          if constexpr (C.differentiates) {
+            tile::prefetch_with_tma(*shared_.row_values(0), &parameters_.row_value_map, values,
+                                    row_span(work, group));
+          }
+        }
+      }
+      load_row_tiles(work, row_stages, shared_.rows(row_stages.stage()), parameters_.row_map, rows,
+                     problem_.head_dim);
+      if constexpr (C.differentiates) {
+        load_row_tiles(work, value_stages, shared_.row_values(value_stages.stage()),
+                       parameters_.row_value_map, values, problem_.value_dim);
+      }
+    });
+  }
+
+  template <class Cursor, class Tile>
+  TILEWISE_INLINE void load_row_tiles(const Work& work, Cursor& stages, Tile* tiles,
+                                      const TensorMap& map, const core::Strided& tensor, int columns) {
+    stages.wait_until_empty();
+#pragma unroll 1
+    for (int group = 0; group < C.kWarpgroups; ++group) {
+      tile::load_rows<C.granule>(tiles[group], &map, tensor, row_span(work, group), columns,
+                                 stages.filled());
+    }
+    stages.advance();
+  }
+
+  [[nodiscard]] TILEWISE_INLINE tile::RowSpan row_span(const Work& work, int group) const {
+    const core::Sequence& sequence = work.sequence;
+    const int rows = C.key_major ? sequence.keys : sequence.queries;
+    const int first = min(work.first_row + group * tile::kWarpgroupRows, rows);
+    return {work.batch, C.key_major ? work.head / parameters_.schedule.head_step : work.head,
+            (C.key_major ? sequence.k_start : sequence.q_start) + first,
+            min(rows - first, tile::kWarpgroupRows)};
+  }
+
+  const BackwardParameters& parameters_;
+  const core::AttentionProblem& problem_;
+  Shared shared_;
+};
+
+}  // namespace tilewise::kernels::sm90

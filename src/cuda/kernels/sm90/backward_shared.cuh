@@ -1,0 +1,80 @@
+// The backward kernel's shared memory. BackwardConfig says what rows and columns are.
+#pragma once
+
+#include "cuda/kernels/backward_parameters.hpp"
+#include "cuda/kernels/sm90/backward_config.hpp"
+#include "cuda/kernels/sm90/work_queue.cuh"
+#include "cuda/tile/tiles.cuh"
+
+namespace tilewise::kernels::sm90 {
+
+// Some passes lack some buffers, so they are found by offset rather than declared.
+template <BackwardConfig C, int kOperandBytes>
+class BackwardShared {
+ public:
+  using RowTile = tile::SharedTile<C.type, tile::kWarpgroupRows, C.head_dim>;
+  using RowValueTile = tile::SharedTile<C.type, tile::kWarpgroupRows, C.value_dim>;
+  using ColumnTile = tile::SharedTile<C.type, C.tile_columns, C.head_dim>;
+  using ColumnValueTile = tile::SharedTile<C.type, C.tile_columns, C.value_dim>;
+  using GradientTile = tile::SharedTile<C.type, tile::kWarpgroupRows, C.tile_columns>;
+
+  struct Bookkeeping {
+    WorkQueue work;
+    tile::PipelineBarriers<C.row_stages> rows;
+    tile::PipelineBarriers<C.row_value_stages> row_values;
+    tile::PipelineBarriers<C.column_stages> columns;  // and their arrays, if they are queries
+    tile::PipelineBarriers<C.column_value_stages> column_values;
+    tile::PipelineBarriers<1> gradients;  // dS, which both warpgroups write and read
+
+    TILEWISE_INLINE void init() {
+      work.barriers.init(C.kWarps + 2);
+      rows.init(C.kWarps, C.kWarpgroups);
+      row_values.init(C.kWarps, C.kWarpgroups);
+      columns.init(C.kWarps);
+      column_values.init(C.kWarps);
+      gradients.init(C.kWarps, C.kWarps);
+    }
+  };
+
+  TILEWISE_INLINE explicit BackwardShared(core::u8* memory) : memory_(memory) {}
+
+  // One tile for each warpgroup.
+  TILEWISE_INLINE RowTile* rows(int stage) const { return at<RowTile>(0) + stage * C.kWarpgroups; }
+  TILEWISE_INLINE RowValueTile* row_values(int stage) const {
+    return at<RowValueTile>(kRowValues) + stage * C.kWarpgroups;
+  }
+  TILEWISE_INLINE GradientTile* gradients() const { return at<GradientTile>(kGradients); }
+
+  TILEWISE_INLINE ColumnTile& columns(int stage) const { return at<ColumnTile>(kColumns)[stage]; }
+  TILEWISE_INLINE ColumnValueTile& column_values(int stage) const {
+    return at<ColumnValueTile>(kColumnValues)[stage];
+  }
+  TILEWISE_INLINE float* query_arrays(int stage) const {
+    return at<float>(kArrays) + stage * kQueryArrays * C.tile_columns;
+  }
+
+  TILEWISE_INLINE core::u8* scratch(int warp) const { return memory_ + kScratch + warp * C.scratch_bytes(); }
+  TILEWISE_INLINE core::u8* operands(int warp) const { return memory_ + kOperands + warp * kOperandBytes; }
+  TILEWISE_INLINE Bookkeeping& books() const { return *at<Bookkeeping>(kBooks); }
+
+ private:
+  static constexpr int kRowValues = C.row_stages * C.kWarpgroups * sizeof(RowTile);
+  static constexpr int kColumns =
+      kRowValues + (C.differentiates ? C.row_value_stages * C.kWarpgroups * sizeof(RowValueTile) : 0);
+  static constexpr int kColumnValues = kColumns + C.column_stages * sizeof(ColumnTile);
+  static constexpr int kGradients = kColumnValues + C.column_value_stages * sizeof(ColumnValueTile);
+  static constexpr int kScratch = kGradients + (C.adds_dq ? C.kWarpgroups * sizeof(GradientTile) : 0);
+  static constexpr int kOperands = kScratch + C.kWarps * C.scratch_bytes();
+  static constexpr int kArrays = kOperands + C.kWarps * kOperandBytes;
+  static constexpr int kBooks = kArrays + C.small_bytes() - kBookkeepingBytes;
+  static_assert(kBooks + sizeof(Bookkeeping) <= C.shared_bytes(kOperandBytes));
+
+  template <class T>
+  TILEWISE_INLINE T* at(int offset) const {
+    return reinterpret_cast<T*>(memory_ + offset);
+  }
+
+  core::u8* memory_;
+};
+
+}  // namespace tilewise::kernels::sm90

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cuda/kernels/rows.cuh"
+#include "cuda/tile/variant.cuh"
+
+namespace tilewise::kernels {
+
+// Writes a finished row's LSE, and its state for backward, where they are wanted.
+TILEWISE_INLINE void write_statistics(const core::AttentionProblem& problem, const RowPlace& at,
+                                      const tile::RowStatistics& statistics) {
+  if (problem.lse.data != nullptr) {
+    *problem.lse.at<float>(at.batch, at.head, at.row) = statistics.lse();
+  }
+  if (problem.state.data != nullptr) {
+    *problem.state.at<float>(at.batch, at.head, at.row, 0) = statistics.max;
+    *problem.state.at<float>(at.batch, at.head, at.row, 1) = statistics.sum;
+  }
+}
+
+}  // namespace tilewise::kernels

@@ -1,0 +1,49 @@
+// Chooses the passes of a backward call and their schedules. Needs no GPU.
+#pragma once
+
+#include "cuda/kernels/sm90/backward_config.hpp"
+#include "cuda/launch/planning.hpp"
+
+namespace tilewise::cuda {
+
+using BackwardKernel = KernelChoice<kernels::sm90::BackwardConfig>;
+
+struct BackwardPass {
+  BackwardKernel kernel;
+  Grid grid;
+};
+
+// How the gradient of one enabled part's tensor is made.
+struct PartGradient {
+  tile::GradientPath path = tile::GradientPath::None;
+  kernels::Side side = kernels::Side::Queries;
+  bool from_pass = true;  // or, for an extra logit, from the kernel that prepares the queries
+};
+
+struct BackwardChoice {
+  std::vector<BackwardPass> passes;
+  std::vector<PartGradient> part_gradients;  // one for each enabled part, in order
+  kernels::Schedule query_tiles;
+  int query_tile_rows = 0;
+  bool adds_dq = false;
+  bool reads_vectors = false;   // of O and dO, when queries are prepared
+  bool stores_vectors = false;  // of dQ, dK and dV
+};
+
+// The problem has rows. Addresses affect only how kernels load and store, never the workspace.
+BackwardChoice choose_backward(const core::BackwardProblem& problem, const Hardware& hardware,
+                               const problem::Overrides& forced);
+
+// Calls visit(part, destination of its gradient, index among the enabled parts).
+template <class Visitor>
+void for_each_part_gradient(const core::BackwardProblem& problem, const Visitor& visit) {
+  std::size_t index = 0;
+  problem.forward.features.for_each_enabled([&]<class Part>(const Part& part) {
+    if (const core::Strided& destination = problem.d_features.of<Part>(); destination.data != nullptr) {
+      visit(part, destination, index);
+    }
+    ++index;
+  });
+}
+
+}  // namespace tilewise::cuda

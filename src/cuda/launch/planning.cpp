@@ -1,0 +1,111 @@
+#include "cuda/launch/planning.hpp"
+
+#include <algorithm>
+
+#include "cuda/launch/row_map.hpp"
+#include "problem/argument.hpp"
+
+namespace tilewise::cuda {
+namespace {
+
+using core::ceil_div;
+using core::i64;
+
+tile::PartConfig operand_config(const core::Strided& operand, const core::Batch& batch,
+                                bool packs_heads, bool transposed) {
+  using tile::OperandPath;
+  const bool one_query = operand.row_stride == 0 && (!packs_heads || operand.head_stride == 0);
+  // Transposed, such an operand is two numbers a thread.
+  const bool is_staged = operand.column_stride == 1 && operand.type != core::Element::Float64 &&
+                         !(transposed && one_query);
+  // A packed sequence may start at any key.
+  const bool is_aligned = row_alignment(operand) == 16 && !batch.packed();
+  return {.operand = !is_staged   ? OperandPath::Direct
+                     : is_aligned ? OperandPath::Aligned
+                                  : OperandPath::Staged,
+          .type = operand.type,
+          .one_query = one_query};
+}
+
+}  // namespace
+
+std::vector<PartChoice> choose_parts(const core::AttentionProblem& problem, bool packs_heads,
+                                     bool transposed) {
+  std::vector<PartChoice> parts;
+  problem.features.for_each_enabled([&]<class Part>(const Part& part) {
+    parts.push_back({Part::kName, {}});
+    if constexpr (core::HasOperand<Part>) {
+      parts.back().config = operand_config(part.operand, problem.batch, packs_heads, transposed);
+    }
+    parts.back().config.transposed = transposed;
+  });
+  return parts;
+}
+
+Extent typical_extent(const core::Batch& batch) {
+  const i64 shares = batch.packed() ? batch.sequences : 1;
+  return {ceil_div<i64>(batch.q_rows, shares), ceil_div<i64>(batch.k_rows, shares)};
+}
+
+bool is_uneven(const core::AttentionProblem& problem) {
+  const core::Batch& batch = problem.batch;
+  return batch.packed() || batch.key_lengths.data != nullptr ||
+         std::min(problem.band.left, problem.band.right) < std::max(batch.q_rows, batch.k_rows);
+}
+
+bool needs_scaling_first(const core::AttentionProblem& problem) {
+  return problem.scale.wide < 0x1p-60 || problem.scale.wide > 0x1p60;
+}
+
+kernels::Schedule count_items(kernels::Schedule schedule, const core::AttentionProblem& problem,
+                              kernels::Side side, int tile_rows) {
+  const core::Batch& batch = problem.batch;
+  const i64 rows = i64{side == kernels::Side::Queries ? batch.q_rows : batch.k_rows} * schedule.pack;
+  const i64 tiles = batch.packed() ? rows / tile_rows + batch.sequences + 1 : ceil_div<i64>(rows, tile_rows);
+  const i64 strips = i64{problem.heads / schedule.head_step} * (batch.packed() ? 1 : batch.sequences);
+  constexpr i64 kMostItems = (i64{1} << 31) - 1;
+  if (tiles > 0 && strips > kMostItems / tiles / schedule.splits) {
+    problem::fail("the tensors make ", strips, " x ", tiles,
+                  " tiles of rows; one GPU call takes at most ", kMostItems);
+  }
+  schedule.tiles_per_strip = tiles;
+  schedule.strips = strips * schedule.splits / schedule.serial_batches;
+  return schedule;
+}
+
+Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& problem,
+                 i64 streamed_bytes, int sharing_strips, const Hardware& hardware,
+                 const problem::Overrides& forced) {
+  const bool uneven = is_uneven(problem);
+  if (uneven && schedule.items() > 0) {
+    // The longest of a packed batch is not known here; a few times the average is a fair guess.
+    const i64 bytes = std::max<i64>(streamed_bytes, 1) * (problem.batch.packed() ? 4 : 1);
+    const i64 in_l2 = std::max<i64>(hardware.l2_bytes / 3 / bytes, 1) * sharing_strips;
+    const i64 section = std::clamp<i64>(forced.find("section").value_or(in_l2), 1, schedule.strips);
+    // The last section must have enough short tiles to fill in beside its long ones.
+    const i64 to_balance = ceil_div<i64>(3LL * hardware.multiprocessors, schedule.tiles_per_strip);
+    schedule.section_strips = section;
+    schedule.last_section_strips = std::clamp<i64>(to_balance, section, schedule.strips);
+  }
+  const unsigned blocks = std::min<unsigned>(schedule.items(), hardware.multiprocessors);
+  return {schedule, blocks, uneven && schedule.items() > blocks};
+}
+
+std::uint64_t address_signature(std::initializer_list<const core::Strided*> tensors,
+                                const core::Features& features) {
+  std::uint64_t signature = 0;
+  const auto add = [&](const core::Strided& tensor) {
+    signature = signature * 16 + reinterpret_cast<std::uintptr_t>(tensor.data) % 16;
+  };
+  for (const core::Strided* tensor : tensors) {
+    add(*tensor);
+  }
+  features.for_each_enabled([&]<class Part>(const Part& part) {
+    if constexpr (core::HasOperand<Part>) {
+      add(part.operand);
+    }
+  });
+  return signature;
+}
+
+}  // namespace tilewise::cuda

@@ -1,0 +1,82 @@
+// What the forward and backward planners share. None of it needs a GPU.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <vector>
+
+#include "cuda/kernels/schedule.hpp"
+#include "cuda/tile/part_config.hpp"
+#include "problem/overrides.hpp"
+
+namespace tilewise::cuda {
+
+struct Hardware {
+  int multiprocessors = 0;
+  core::i64 l2_bytes = 0;
+};
+
+// Lets the host ask which hooks a part has.
+struct HookMath {
+  using Scalar = float;
+  using Real = float;
+};
+
+struct PartChoice {
+  const char* name = nullptr;
+  tile::PartConfig config;
+};
+
+// One for each enabled part, in order.
+std::vector<PartChoice> choose_parts(const core::AttentionProblem& problem, bool packs_heads,
+                                     bool transposed);
+
+// A compiled kernel is its configuration and its variant.
+template <class Config>
+struct KernelChoice {
+  Config config;
+  std::vector<PartChoice> parts;
+
+  [[nodiscard]] int shared_bytes() const {
+    int operand_bytes = 0;
+    for (const PartChoice& part : parts) {
+      operand_bytes += part.config.bytes_per_warp(config.tile_columns);
+    }
+    return config.shared_bytes(operand_bytes);
+  }
+};
+
+// One sequence, or the average one of a packed batch.
+struct Extent {
+  core::i64 queries;
+  core::i64 keys;
+};
+
+Extent typical_extent(const core::Batch& batch);
+
+// Whether tiles may differ in cost, and some scores may never be visited.
+bool is_uneven(const core::AttentionProblem& problem);
+
+// A scale that is not a usual one cannot be folded into exp2.
+bool needs_scaling_first(const core::AttentionProblem& problem);
+
+// Counts the tiles and strips for a schedule whose other fields are set. Throws if they are too many.
+kernels::Schedule count_items(kernels::Schedule schedule, const core::AttentionProblem& problem,
+                              kernels::Side side, int tile_rows);
+
+struct Grid {
+  kernels::Schedule schedule;
+  unsigned blocks = 0;
+  bool claims_work = false;  // from a counter, since the items' costs differ
+};
+
+// `sharing_strips` neighbouring strips stream the same `streamed_bytes` for a typical sequence.
+Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& problem,
+                 core::i64 streamed_bytes, int sharing_strips, const Hardware& hardware,
+                 const problem::Overrides& forced);
+
+// Equal for problems whose tensors are all equally aligned, and which are planned alike therefore.
+std::uint64_t address_signature(std::initializer_list<const core::Strided*> tensors,
+                                const core::Features& features);
+
+}  // namespace tilewise::cuda
