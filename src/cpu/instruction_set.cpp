@@ -19,7 +19,7 @@ std::string_view forced_name() {
 // Null when the forced name is unknown.
 const InstructionSet* find_set(std::string_view forced) {
   const auto sets = built_sets();
-  const auto found = std::find_if(sets.begin(), sets.end(), [&](const InstructionSet& set) {
+  const auto found = std::ranges::find_if(sets, [&](const InstructionSet& set) {
     return forced.empty() ? set.supported : set.name == forced;
   });
   return found == sets.end() ? nullptr : &*found;

@@ -123,7 +123,7 @@ Schedule::Schedule(const core::AttentionProblem& problem, int panel_rows, int th
 }
 
 Block Schedule::block(i64 index, int split) const {
-  const auto start = std::upper_bound(blocks_before_.begin(), blocks_before_.end(), index) - 1;
+  const auto start = std::ranges::upper_bound(blocks_before_, index) - 1;
   const auto sequence = static_cast<int>(start - blocks_before_.begin());
   const i64 rows = rows_of(problem_, problem_.batch.sequence(sequence));
   const i64 per_head = ceil_div<i64>(rows, tiling_.block_rows);

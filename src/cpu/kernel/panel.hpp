@@ -10,7 +10,7 @@ inline constexpr int kMicroRows = lesser(kRegisters / 4, kColumnStep);
 inline constexpr int kPanelVectors = lesser((kRegisters - 1) / (kMicroRows + 1), 5);
 
 template <class Scalar>
-inline constexpr int kPanelRows = kPanelVectors* kLanes<Scalar>;
+inline constexpr int kPanelRows = (kPanelVectors * kLanes<Scalar>);
 
 // Passes over a score tile take this many lines at once, to hide latency.
 inline constexpr int kLineStep = 4;

@@ -15,7 +15,7 @@ class Prefetcher {
     const int bytes = rows.columns * core::size_of(rows.tensor.type);
     for (int row = 0; row < rows.count; ++row) {
       if (const Address start = rows.addresses[row]; start != nullptr) {
-        queue_[count_++] = {start, start + bytes};
+        queue_[count_++] = {start - bit_cast<std::size_t>(start) % kCacheLine, start + bytes};
       }
     }
   }

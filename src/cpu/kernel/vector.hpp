@@ -8,8 +8,12 @@
 
 #include "core/base.hpp"
 
-// For loops over registers, whose counts are constants.
+// For loops over registers, whose counts are constants. Instrumented, they take minutes to compile.
+#ifdef __SANITIZE_ADDRESS__
+#define TILEWISE_UNROLL
+#else
 #define TILEWISE_UNROLL _Pragma("GCC unroll 32")
+#endif
 #define TILEWISE_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace tilewise::cpu::TILEWISE_ISA {

@@ -61,12 +61,11 @@ TEST(CpuThreads, ASerialLoopMayReplaceOpenMp) {
 
 TEST(CpuThreads, TheCallersThreadsMayReplaceOpenMp) {
   const ParallelFor one_thread_each = [](int count, const std::function<void(int)>& task) {
-    std::vector<std::thread> threads;
+    std::vector<std::jthread> threads;
     threads.reserve(count);
     for (int index = 0; index < count; ++index) {
       threads.emplace_back(task, index);
     }
-    std::for_each(threads.begin(), threads.end(), [](std::thread& thread) { thread.join(); });
   };
   for (const Call& call : shared_calls()) {
     expect_same_bits(call.run({.threads = 4, .parallel_for = one_thread_each}), call.run());

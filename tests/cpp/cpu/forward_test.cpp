@@ -41,7 +41,7 @@ class Dice {
     while (std::ssize(cuts) <= pieces) {
       cuts.push_back(one_in(5) ? cuts.back() : between(0, total));
     }
-    std::sort(cuts.begin(), cuts.end());
+    std::ranges::sort(cuts);
     return cuts;
   }
 

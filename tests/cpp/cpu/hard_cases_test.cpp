@@ -43,8 +43,7 @@ void expect_rows(const Call& call, const std::vector<double>& rows,
 
 std::vector<double> tabulate(int count, const std::function<double(int)>& value_at) {
   std::vector<double> values(count);
-  std::generate(values.begin(), values.end(),
-                [&, index = 0]() mutable { return value_at(index++); });
+  std::ranges::generate(values, [&, index = 0]() mutable { return value_at(index++); });
   return values;
 }
 

@@ -109,11 +109,12 @@ class Attention {
   void compute_row(const Span& span, int64_t head, int64_t query) {
     const Sizes& sizes = call_.sizes;
     std::vector<Real> logits;
+    logits.reserve(span.keys + 1);
     for (int64_t key = 0; key < span.keys; ++key) {
       logits.push_back(score(span, head, query, key));
     }
     logits.push_back(static_cast<Real>(call_.sinks ? call_.sinks->get({head}) : -kInfinity));
-    const Real max = *std::max_element(logits.begin(), logits.end());
+    const Real max = *std::ranges::max_element(logits);
     double& row_lse = lse[(span.batch * sizes.heads + head) * sizes.queries + span.q_start + query];
     if (max == -kInfinity) {
       row_lse = -kInfinity;
@@ -135,8 +136,8 @@ class Attention {
         sums[column] += probability * static_cast<Real>(v[column]);
       }
     }
-    std::transform(row.begin(), row.end(), out.begin() + q_row(span, head, query) * sizes.value_dim,
-                   [&](Real value) { return stored(value); });
+    std::ranges::transform(row, out.begin() + q_row(span, head, query) * sizes.value_dim,
+                           [&](Real value) { return stored(value); });
   }
 
   const Call& call_;

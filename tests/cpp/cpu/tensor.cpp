@@ -94,7 +94,7 @@ double rounded(double value, DType type) {
 Tensor::Tensor(DType type, const Shape& shape, Storage storage)
     : layout_{.dtype = type, .rank = static_cast<int>(shape.size())} {
   const bool scattered = storage == Storage::Scattered;
-  std::copy(shape.begin(), shape.end(), layout_.shape.begin());
+  std::ranges::copy(shape, layout_.shape.begin());
   std::int64_t stride = scattered ? 2 : 1;
   std::int64_t last = 0;
   for (int step = 0; step < rank(); ++step) {
@@ -192,8 +192,8 @@ TensorView Tensor::view() const {
 
 TensorView Tensor::view_without_batch() const {
   TensorView result = view();
-  std::shift_left(result.shape.begin(), result.shape.end(), 1);
-  std::shift_left(result.strides.begin(), result.strides.end(), 1);
+  std::copy_n(layout_.shape.begin() + 1, rank() - 1, result.shape.begin());
+  std::copy_n(layout_.strides.begin() + 1, rank() - 1, result.strides.begin());
   --result.rank;
   return result;
 }
