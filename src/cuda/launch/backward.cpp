@@ -24,18 +24,12 @@ std::uint64_t addresses_of(const core::BackwardProblem& problem) {
 
 void encode_maps(const BackwardConfig& config, kernels::BackwardParameters& into) {
   const core::AttentionProblem& problem = into.problem.forward;
-  const core::Batch& batch = problem.batch;
-  const auto encode = [&](kernels::TensorMap& map, bool of_keys, bool of_values, int tile_rows) {
-    const core::Strided& values = of_keys ? problem.v : into.problem.d_out;
-    const RowCounts counts = {batch.sequences, of_keys ? problem.kv_heads : problem.heads,
-                              of_keys ? batch.k_rows : batch.q_rows,
-                              of_values ? problem.value_dim : problem.head_dim};
-    encode_tensor_map(&map, describe_rows(of_values ? values : of_keys ? problem.k : problem.q, counts, tile_rows));
+  const auto encode = [&](kernels::TensorMap& map, kernels::TensorMap& value_map, bool of_keys, int tile_rows) {
+    encode_tensor_map(&map, describe_rows(of_keys ? problem.k : problem.q, problem.head_dim, tile_rows));
+    encode_tensor_map(&value_map, describe_rows(of_keys ? problem.v : into.problem.d_out, problem.value_dim, tile_rows));
   };
-  encode(into.row_map, config.key_major, false, tile::kWarpgroupRows);
-  encode(into.row_value_map, config.key_major, true, tile::kWarpgroupRows);
-  encode(into.column_map, !config.key_major, false, config.tile_columns);
-  encode(into.column_value_map, !config.key_major, true, config.tile_columns);
+  encode(into.row_map, into.row_value_map, config.key_major, tile::kWarpgroupRows);
+  encode(into.column_map, into.column_value_map, !config.key_major, config.tile_columns);
 }
 
 }  // namespace

@@ -19,16 +19,12 @@ std::uint64_t addresses_of(const core::AttentionProblem& problem) {
 
 void encode_maps(const kernels::sm90::ForwardConfig& config, kernels::ForwardParameters& into) {
   const core::AttentionProblem& problem = into.problem;
-  const core::Batch& batch = problem.batch;
   if (config.q_granule == tile::kByTma) {
-    const RowCounts counts = {batch.sequences, problem.heads, batch.q_rows, problem.head_dim};
-    encode_tensor_map(&into.q_map, describe_rows(problem.q, counts, tile::kWarpgroupRows));
+    encode_tensor_map(&into.q_map, describe_rows(problem.q, problem.head_dim, tile::kWarpgroupRows));
   }
   if (config.kv_granule == tile::kByTma) {
-    RowCounts counts = {batch.sequences, problem.kv_heads, batch.k_rows, problem.head_dim};
-    encode_tensor_map(&into.k_map, describe_rows(problem.k, counts, config.tile_columns));
-    counts.columns = problem.value_dim;
-    encode_tensor_map(&into.v_map, describe_rows(problem.v, counts, config.tile_columns));
+    encode_tensor_map(&into.k_map, describe_rows(problem.k, problem.head_dim, config.tile_columns));
+    encode_tensor_map(&into.v_map, describe_rows(problem.v, problem.value_dim, config.tile_columns));
   }
 }
 

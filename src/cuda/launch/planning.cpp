@@ -85,7 +85,7 @@ Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& probl
     // The last section must have enough short tiles to fill in beside its long ones.
     const i64 to_balance = ceil_div<i64>(3LL * hardware.multiprocessors, schedule.tiles_per_strip);
     schedule.section_strips = section;
-    schedule.last_section_strips = std::clamp<i64>(to_balance, section, schedule.strips);
+    schedule.last_section_strips = std::clamp<i64>(std::min(to_balance, section * forced.find("last").value_or(2)), section, schedule.strips);
   }
   const unsigned blocks = std::min<unsigned>(schedule.items(), hardware.multiprocessors);
   return {schedule, blocks, uneven && schedule.items() > blocks};

@@ -9,19 +9,18 @@ TILEWISE_INLINE void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-TILEWISE_INLINE void tensor_load(u32 destination, const void* map, const int (&at)[5],
+TILEWISE_INLINE void tensor_load(u32 destination, const void* map, const int (&at)[4],
                                  Barrier& arrival) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(destination),
-      "l"(map), "r"(shared_address(&arrival)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
-      "r"(at[4])
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(destination),
+      "l"(map), "r"(shared_address(&arrival)), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
       : "memory");
 }
 
-TILEWISE_INLINE void tensor_prefetch(const void* map, const int (&at)[5]) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map),
-               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+TILEWISE_INLINE void tensor_prefetch(const void* map, const int (&at)[4]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
                : "memory");
 }
 

@@ -3,6 +3,7 @@
 // they may hold NaN, and 0 * NaN is NaN.
 #pragma once
 
+#include "cuda/tile/row_map_place.hpp"
 #include "cuda/tile/tiles.cuh"
 
 namespace tilewise::tile {
@@ -15,16 +16,12 @@ struct RowSpan {
   int count;
 };
 
-// See describe_rows in launch/row_map.hpp for how the map cuts a tile off after any row.
 template <class Tile, class Copy>
-TILEWISE_INLINE void for_each_panel(const core::Strided& tensor, const RowSpan& rows,
-                                    const Copy& copy) {
+TILEWISE_INLINE void for_each_panel(const core::Strided& tensor, const RowSpan& rows, const Copy& copy) {
+  const RowMapPlace place = RowMapPlace::of(tensor, rows.batch, rows.head, rows.first, Tile::kRows - rows.count);
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    const int at[5] = {panel * kPanelColumns, Tile::kRows - rows.count, rows.first + rows.count,
-                       tensor.head_stride == 0 ? 0 : rows.head,
-                       tensor.batch_stride == 0 ? 0 : rows.batch};
-    copy(panel, at);
+    copy(panel, {panel * kPanelColumns, place.row, place.fine, place.coarse});
   }
 }
 
@@ -33,7 +30,7 @@ TILEWISE_INLINE void load_with_tma(Tile& tile, const void* map, const core::Stri
                                    const RowSpan& rows, ptx::Barrier& filled) {
   if (ptx::elect_one()) {
     filled.arrive_expecting(sizeof(Tile));
-    for_each_panel<Tile>(tensor, rows, [&](int panel, const int(&at)[5]) {
+    for_each_panel<Tile>(tensor, rows, [&](int panel, const int(&at)[4]) {
       ptx::tensor_load(tile.address() + panel * Tile::kPanelBytes, map, at, filled);
     });
   }
@@ -44,7 +41,7 @@ template <class Tile>
 TILEWISE_INLINE void prefetch_with_tma(const Tile& /*tile*/, const void* map,
                                        const core::Strided& tensor, const RowSpan& rows) {
   if (ptx::elect_one()) {
-    for_each_panel<Tile>(tensor, rows, [&](int, const int(&at)[5]) { ptx::tensor_prefetch(map, at); });
+    for_each_panel<Tile>(tensor, rows, [&](int, const int(&at)[4]) { ptx::tensor_prefetch(map, at); });
   }
 }
 

@@ -44,39 +44,39 @@ class OnlineSoftmax {
   // accumulated before must shrink. `scale` is positive.
   template <int kKeys>
   TILEWISE_INLINE void absorb(Accumulator<kKeys>& scores, float scale, float (&shrink)[2]) {
-    float factors[2];
     float offsets[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float previous = max_[half];
       max_[half] = fmaxf(previous, row_max(scores, half) * scale);
       shrink[half] = ptx::exp2_approx((previous - max_[half]) * kLog2E);
-      factors[half] = scale * kLog2E;
       offsets[half] = max_[half] * kLog2E;
     }
 
     // Other rows of the warp keep their bits: a result never depends on its neighbours.
-    if (__builtin_expect(ptx::any_lane(is_huge(max_[0]) || is_huge(max_[1])), false)) {
-      float first_scale[2] = {1, 1};
-      float exact[2] = {0, 0};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (is_huge(max_[half])) {
-          first_scale[half] = scale;
-          exact[half] = max_[half];
-          factors[half] = kLog2E;
-          offsets[half] = 0;
-        }
-      }
-      scores.for_each([&](float& score, int half, int) { score = score * first_scale[half] - exact[half]; });
+    if (__builtin_expect(ptx::any_lane(is_huge(fmaxf(fabsf(max_[0]), fabsf(max_[1])))), false)) {
+      const float inverse_scale = 1 / scale;
+      scores.for_each([&](float& score, int half, int) {
+        score = is_huge(max_[half]) ? (score * scale - max_[half]) * inverse_scale : score;
+      });
+      offsets[0] = is_huge(max_[0]) ? 0 : offsets[0];
+      offsets[1] = is_huge(max_[1]) ? 0 : offsets[1];
     }
 
     sum_[0] *= shrink[0];
     sum_[1] *= shrink[1];
     scores.for_each([&](float& score, int half, int) {
-      score = ptx::exp2_approx(fmaf(score, factors[half], -offsets[half]));
+      score = ptx::exp2_approx(fmaf(score, scale * kLog2E, -offsets[half]));
       sum_[half] += score;
     });
+  }
+
+  // Sums are never negative. But ptxas cannot know, so it finishes every exp2 before this branch,
+  // where it would otherwise put them off until after the product that they are meant to overlap.
+  TILEWISE_INLINE void finish_exponentials() const {
+    if (ptx::any_lane(fminf(sum_[0], sum_[1]) < 0)) {
+      __trap();
+    }
   }
 
   [[nodiscard]] TILEWISE_INLINE RowStatistics statistics(int half) const {

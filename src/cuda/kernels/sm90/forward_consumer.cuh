@@ -77,7 +77,7 @@ class ForwardConsumer {
     tile::await<1>(scores);
     weigh(scores, shrink);
     scores.pin();
-    values_.hold_back_waits();
+    softmax_.finish_exponentials();
     tile::await<0>(output_);
     values_.release();
     weights_.template round_from<Variant::kDropsWeights>(scores);
