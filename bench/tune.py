@@ -10,7 +10,7 @@ import argparse
 import dataclasses
 import os
 import sys
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from unittest import mock
 
@@ -22,16 +22,25 @@ from tilewise._cli.bench.contenders import CONTENDERS, Contender, named_contende
 from tilewise._cli.bench.inputs import load_activations
 from tilewise._cli.bench.measure import measure
 from tilewise._cli.bench.results import Absent, CaseResult, summarise
-from tilewise._cli.bench.sets import SETS
+from tilewise._cli.bench.sets import PASSES, SETS
 from tilewise._cli.errors import CommandError
 
-LABEL_WIDTH = 36
+LABEL_WIDTH = 48
 CELL_WIDTH = 12
 
 
 def forced(name: str, force: str) -> Contender:
-    environment = partial(mock.patch.dict, os.environ, TILEWISE_FORCE=force)
-    return dataclasses.replace(CONTENDERS["tilewise"], name=name, context=environment)
+    return dataclasses.replace(
+        CONTENDERS["tilewise"],
+        name=name,
+        context=lambda case: mock.patch.dict(os.environ, TILEWISE_FORCE=force),
+    )
+
+
+def worst_row(result: torch.Tensor, expected: torch.Tensor) -> float:
+    norms = expected.float().norm(dim=-1)
+    differences = (result.float() - expected).norm(dim=-1)
+    return float((differences / norms.clamp(min=norms.median())).max())
 
 
 class RowComparison:
@@ -39,26 +48,26 @@ class RowComparison:
 
     def __init__(self, peer: str) -> None:
         self._peer = peer
-        self._expected: torch.Tensor | None = None
+        self._expected: Sequence[torch.Tensor] = ()
         self.worst: dict[str, float] = {}
 
-    def __call__(self, name: str, output: torch.Tensor) -> None:
+    def __call__(self, name: str, results: Sequence[torch.Tensor]) -> None:
         if name == self._peer:
-            self._expected = output.float()
-        elif self._expected is not None:
-            norms = self._expected.norm(dim=-1)
-            differences = (output.float() - self._expected).norm(dim=-1)
-            self.worst[name] = float((differences / norms.clamp(min=norms.median())).max())
+            self._expected = results
+        elif self._expected:
+            self.worst[name] = max(map(worst_row, results, self._expected))
 
 
-def fault(result: CaseResult, name: str, peer: str, worst_row: float) -> str | None:
+def fault(result: CaseResult, name: str, peer: str, worst: float) -> str | None:
     outcome = result.outcomes[name]
     if isinstance(outcome, Absent):
         return f"{outcome.status}: {outcome.reason}"
     rounding = max(torch.finfo(getattr(torch, result.case.dtype)).eps, 1e-5)
     peer_error = result.measured[peer].error if peer in result.measured else 0.0
-    if outcome.error > max(2 * peer_error, rounding) or worst_row > 8 * rounding:
-        return f"WRONG: error {outcome.error:.1e}, worst row {worst_row:.1e} from {peer}'s"
+    rows_differ = worst > 8 * rounding and not result.case.dropout  # Dropout masks differ anyway.
+    if outcome.error > max(2 * peer_error, rounding) or rows_differ:
+        errors = ", ".join(f"{error:.1e}" for error in outcome.gradient_errors or [outcome.error])
+        return f"WRONG: error {errors}, worst row {worst:.1e} from {peer}'s"
     return None
 
 
@@ -81,6 +90,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("forces", nargs="*", default=[""], metavar="FORCE")
     parser.add_argument("--set", default="dense", choices=SETS)
+    parser.add_argument("--pass", dest="pass_name", default="forward", choices=PASSES)
     parser.add_argument(
         "--only",
         action="append",
@@ -96,13 +106,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def matches(case: Case, section: str, query: str) -> bool:
-    words = f"{case.label} {case.dtype} {section}".lower().split()
+    words = f"{case.label} {case.dtype} {section}".lower().replace(",", "").split()
     return all((w.lstrip("!") in words) != w.startswith("!") for w in query.lower().split())
 
 
 def main() -> int:
     arguments = parse_arguments()
-    case_set = SETS[arguments.set]
+    case_set = SETS[arguments.set].in_pass(arguments.pass_name)
     if arguments.dtype:
         case_set = case_set.in_dtype(arguments.dtype)
     activations = load_activations(arguments.inputs) if arguments.inputs else None
@@ -134,8 +144,8 @@ def main() -> int:
         results.append(result)
         label = case.label if device.type == "cuda" else f"{case.label} {case.dtype}"
         print_row(label, [cell(result, name, peer) for name in result.outcomes])
-        if isinstance(absent := result.outcomes[peer], Absent) and absent.status == "failed":
-            print(f"  {peer} failed: {absent.reason}", flush=True)
+        if isinstance(absent := result.outcomes[peer], Absent) and absent.status != "unsupported":
+            print(f"  {peer} {absent.status}: {absent.reason}", flush=True)
         for name in forces:
             if problem := fault(result, name, peer, rows.worst.get(name, 0.0)):
                 any_fault = True

@@ -9,7 +9,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from tilewise._cli.bench import memory, timing  # noqa: E402
+from tilewise._cli.bench import memory, reference, timing  # noqa: E402
 from tilewise._cli.bench.case import Case  # noqa: E402
 from tilewise._cli.bench.contenders import CONTENDERS, Contender, every_contender  # noqa: E402
 from tilewise._cli.bench.inputs import Activations, make_inputs  # noqa: E402
@@ -29,11 +29,19 @@ KINDS = {
     "decode": replace(PLAIN, decode=True),
     "skewed decode": replace(PLAIN, decode=True, lengths=(5, 200, 131)),
     "outliers": replace(PLAIN, outliers=True),
+    "dropout": replace(PLAIN, causal=True, dropout=0.1),
 }
+KINDS |= {
+    f"{name} backward": replace(case, backward=True)
+    for name, case in KINDS.items()
+    if not case.decode
+}
+KINDS |= {"deterministic backward": replace(KINDS["causal backward"], deterministic=True)}
 NOT_OFFERED_ON_CPU = {
     "window": {"sdpa"},
     "packed": {"sdpa", "standard"},
     "skewed decode": {"sdpa"},
+    "dropout": {"sdpa"},
 }
 
 
@@ -43,12 +51,13 @@ def short_rounds(monkeypatch):
     monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", list(KINDS)[:8])
 def test_contenders_and_reference_solve_the_same_problem(kind):
     case = KINDS[kind]
     result = measure(case, every_contender(CPU, [case]), CPU)
     absent = {name: o.status for name, o in result.outcomes.items() if isinstance(o, Absent)}
-    assert absent == dict.fromkeys(NOT_OFFERED_ON_CPU.get(kind, ()), "unsupported")
+    not_offered = NOT_OFFERED_ON_CPU.get(kind.removesuffix(" backward"), ())
+    assert absent == dict.fromkeys(not_offered, "unsupported"), result.outcomes
     for outcome in result.measured.values():
         assert 0 < outcome.error < 1e-5
         assert len(outcome.round_seconds) == timing.ROUNDS
@@ -66,7 +75,7 @@ def test_contenders_replay_from_graphs(kind):
             assert outcome.status == "unsupported", outcome
         else:
             assert outcome.error < 5e-3
-            assert outcome.peak_bytes >= case.output_bytes
+            assert outcome.peak_bytes >= case.result_bytes
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -77,7 +86,7 @@ def test_flex_is_given_the_same_problem(kind, monkeypatch):
     case = KINDS[kind]
     inputs = make_inputs(case, CPU)
     output = CONTENDERS["flex"].prepare(case, inputs)()
-    assert Reference(case, inputs).error(output) < 1e-5
+    assert Reference(case, inputs).errors([output])[0] < 1e-5
 
 
 def test_a_sampled_reference_sees_a_wrong_last_row():
@@ -85,9 +94,71 @@ def test_a_sampled_reference_sees_a_wrong_last_row():
     inputs = make_inputs(case, CPU)
     reference = Reference(case, inputs)
     output = CONTENDERS["standard"].prepare(case, inputs)()
-    assert reference.error(output) < 1e-5
+    assert reference.errors([output])[0] < 1e-5
     output[-1, -1, -1] += 1
-    assert reference.error(output) > 1e-3
+    assert reference.errors([output])[0] > 1e-3
+
+
+def standard_with(change):
+    """Standard attention, after `change(case, inputs)` has altered what it is given."""
+    prepare = CONTENDERS["standard"].prepare
+    return Contender("changed", lambda *problem: lambda: prepare(*change(*problem))())
+
+
+def with_gradient_times(factor, x):
+    return x.detach() + factor * (x - x.detach())
+
+
+@pytest.mark.parametrize("operand", "qkv")
+def test_each_gradient_has_its_own_error(operand, monkeypatch):
+    monkeypatch.setitem(reference._SCORE_BUDGET, "cpu", 2**15)  # A sample, in several parts.
+
+    def change(case, inputs):
+        spoiled = with_gradient_times(1.1, getattr(inputs, operand))
+        return case, replace(inputs, **{operand: spoiled})
+
+    outcome = measure(KINDS["causal backward"], [standard_with(change)], CPU).outcomes["changed"]
+    expected = [0.1 * (name == operand) for name in "qkv"]
+    assert outcome.gradient_errors == pytest.approx(expected, abs=1e-5)
+    assert outcome.error == max(outcome.gradient_errors)
+
+
+def test_dropout_that_is_left_out_fails():
+    contender = standard_with(lambda case, inputs: (replace(case, dropout=0.0), inputs))
+    outcome = measure(KINDS["dropout"], [contender], CPU).outcomes["changed"]
+    assert outcome == Absent("failed", "it drops 0.0% of the weights")
+
+
+def test_a_backward_pass_with_another_dropout_mask_fails():
+    def prepare(case, inputs):
+        forward = CONTENDERS["standard"].prepare(case, inputs)
+        return lambda: forward().detach() + ((other := forward()) - other.detach())
+
+    result = measure(KINDS["dropout backward"], [Contender("remasked", prepare)], CPU)
+    assert result.outcomes["remasked"].reason.startswith("dQ is wrong")
+
+
+def test_gradients_that_vary_fail_only_the_deterministic_case():
+    def change(case, inputs):
+        v = inputs.v.clone()
+        v.register_hook(lambda gradient: gradient + 1e-6 * torch.randn_like(gradient))
+        return case, replace(inputs, v=v)
+
+    contenders = [standard_with(change)]
+    assert measure(KINDS["causal backward"], contenders, CPU).measured
+    outcome = measure(KINDS["deterministic backward"], contenders, CPU).outcomes["changed"]
+    assert outcome == Absent("failed", "two runs gave different gradients")
+
+
+def test_the_backward_pass_is_timed_without_its_forward():
+    forwards = []
+    contender = standard_with(lambda *problem: forwards.append(None) or problem)
+    counts = []
+    for rounds in (1, 4):
+        forwards.clear()
+        assert measure(KINDS["plain backward"], [contender], CPU, rounds=rounds).measured
+        counts.append(len(forwards))
+    assert counts[0] == counts[1]
 
 
 def test_one_contenders_trouble_leaves_the_others_measured():
@@ -157,7 +228,7 @@ def test_cpu_peak_memory_counts_temporaries_and_forgets_earlier_peaks():
 @pytest.mark.parametrize("kind", KINDS)
 def test_predicted_sizes_are_those_of_the_tensors(kind):
     inputs = make_inputs(KINDS[kind], CPU)
-    tensors = [x for x in (inputs.q, inputs.k, inputs.v, inputs.bias) if x is not None]
+    tensors = [x for x in (*inputs.qkv, inputs.bias, inputs.d_out) if x is not None]
     assert KINDS[kind].input_bytes == sum(x.nbytes for x in tensors)
     assert KINDS[kind].output_bytes == inputs.q.nbytes
 
@@ -166,6 +237,7 @@ def test_work_counts_only_visible_pairs():
     per_pair = 4 * PLAIN.heads * PLAIN.dim
     assert PLAIN.flops == per_pair * 3 * 200**2
     assert KINDS["causal"].flops == PLAIN.flops / 2
+    assert KINDS["plain backward"].flops == 2.5 * PLAIN.flops
     assert KINDS["packed"].flops == per_pair * (5**2 + 200**2 + 131**2) / 2
     in_window = sum(min(row, 17) for row in range(200))
     assert KINDS["window"].flops == pytest.approx(per_pair * 3 * in_window, rel=0.01)

@@ -28,7 +28,7 @@ def report_of(case_set):
 
 @pytest.mark.parametrize("name", SETS)
 def test_no_figure_or_reason_is_cut_at_80_columns(name):
-    case_set, text = SETS[name], io.StringIO()
+    case_set, text = SETS[name].in_pass("both"), io.StringIO()
     console = Console(file=text, width=80, markup=False)
     print_report(console, report_of(case_set), compact=case_set.compact)
     words = " ".join(text.getvalue().split())

@@ -16,7 +16,7 @@ from .errors import CommandError
 from .options import comma_list, one_of, positive_integers
 
 _DTYPES = ("float16", "bfloat16")
-_FEATURES = ("softcap", "alibi", "bias", "mask", "sinks")
+_FEATURES = ("softcap", "alibi", "bias", "mask", "sinks", "dropout")
 
 
 def precompile(
@@ -32,6 +32,9 @@ def precompile(
             "Repeat for each combination."
         ),
     ] = None,
+    backward: Annotated[
+        bool, typer.Option("--backward", help="Also compile the backward pass, for training.")
+    ] = False,
 ) -> None:
     """Compile GPU kernels into the cache ahead of their first use. Needs no GPU."""
     dtypes = [one_of("--dtype", name, _DTYPES) for name in comma_list(dtype)]
@@ -40,11 +43,12 @@ def precompile(
         [one_of("--features", name, _FEATURES) for name in comma_list(text)]
         for text in features or []
     ]
+    passes = ["backward"] if backward else []
     start = time.perf_counter()
     try:
         kernels = {}
         for type_name, pair, used in itertools.product(dtypes, dims, [[], *combinations]):
-            kernel_set = _core.KernelSet(arch, type_name, *pair, used)
+            kernel_set = _core.KernelSet(arch, type_name, *pair, used + passes)
             kernels.update(dict.fromkeys(_core.kernel_names(kernel_set), kernel_set))
         folder = _writable_cache()
         cached = _compile(kernels)

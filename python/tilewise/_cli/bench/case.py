@@ -24,6 +24,11 @@ class Case:
     lengths: tuple[int, ...] | None = None
     #: One input entry in a thousand gets ten times a normal added.
     outliers: bool = False
+    dropout: float = 0.0
+    #: The backward pass is measured, for dQ, dK and dV.
+    backward: bool = False
+    #: The gradients must have the same bits on every run.
+    deterministic: bool = False
 
     @property
     def packed(self) -> bool:
@@ -48,6 +53,9 @@ class Case:
             "bias": self.bias,
             "decode": self.decode,
             "outliers": self.outliers,
+            f"dropout {self.dropout}": self.dropout > 0,
+            "deterministic": self.deterministic,
+            "backward": self.backward,
         }
         shape = f"B{self.batch} N{length} H{heads} d{self.dim}"
         return " ".join([shape, *(name for name, present in traits.items() if present)])
@@ -55,7 +63,9 @@ class Case:
     @property
     def flops(self) -> float:
         """Useful work only. By convention the diagonal counts half, so causal is half of full."""
-        return 4.0 * self.heads * self.dim * sum(map(self._visible_pairs, self.key_counts))
+        products = 5 if self.backward else 2
+        pairs = sum(map(self._visible_pairs, self.key_counts))
+        return 2.0 * products * self.heads * self.dim * pairs
 
     def _visible_pairs(self, keys: int) -> float:
         if self.decode:
@@ -80,10 +90,19 @@ class Case:
         return self.batch * self.heads * self.queries * self.length * ELEMENT_BYTES[self.dtype]
 
     @property
-    def input_bytes(self) -> int:
+    def qkv_bytes(self) -> int:
         keys = sum(self.key_counts) if self.packed else self.batch * self.length
         k_and_v = 2 * keys * self.kv_heads * self.dim * ELEMENT_BYTES[self.dtype]
-        return self.output_bytes + k_and_v + (self.score_bytes // self.batch if self.bias else 0)
+        return self.output_bytes + k_and_v
+
+    @property
+    def input_bytes(self) -> int:
+        bias = self.score_bytes // self.batch if self.bias else 0
+        return self.qkv_bytes + bias + (self.output_bytes if self.backward else 0)
+
+    @property
+    def result_bytes(self) -> int:
+        return self.output_bytes + (self.qkv_bytes if self.backward else 0)
 
     @property
     def rate_unit(self) -> str:

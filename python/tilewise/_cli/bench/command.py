@@ -13,7 +13,7 @@ from ..errors import CommandError
 from ..options import comma_list, one_of, positive_integers
 from .case import ELEMENT_BYTES
 from .results import SUBJECT, Absent
-from .sets import SETS, Sweep
+from .sets import PASSES, SETS, Sweep
 from .tables import print_report
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -27,6 +27,9 @@ def bench(
     set_name: Annotated[
         str | None, typer.Option("--set", help=f"A named set of cases: {', '.join(SETS)}.")
     ] = None,
+    pass_name: Annotated[
+        str, typer.Option("--pass", help=f"What to time: {', '.join(PASSES)}.")
+    ] = "forward",
     batch: Annotated[int | None, _count("Sequences. Default: 1.")] = None,
     length: Annotated[
         str | None,
@@ -74,12 +77,12 @@ def bench(
         one_of("the suffix of --plot", plot.suffix.lower(), _PLOT_SUFFIXES)
     cases = sweep if set_name is None else SETS[one_of("--set", set_name, SETS)]
     dtype = None if dtype is None else one_of("--dtype", dtype, ELEMENT_BYTES)
+    one_of("--pass", pass_name, PASSES)
 
     from .run import run
 
-    report = run(
-        cases, dtype, device, None if contenders is None else comma_list(contenders), inputs
-    )
+    names = None if contenders is None else comma_list(contenders)
+    report = run(cases, pass_name, dtype, device, names, inputs)
     print_report(terminal.output(), report, compact=set_name is not None and SETS[set_name].compact)
     try:
         if json_path is not None:

@@ -6,14 +6,14 @@
 import contextlib
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import dropout, scaled_dot_product_attention
 
 import tilewise
 
@@ -35,7 +35,7 @@ class Contender:
     prepare: Callable[[Case, Inputs], Call]
     devices: tuple[str, ...] = ("cpu", "cuda")
     #: Held around `prepare` and the calls, and not timed.
-    context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    context: Callable[[Case], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     #: What is known beforehand of the memory it needs beyond inputs and output.
     extra_bytes: Callable[[Case], int] = lambda case: 0
     #: The package it needs, if not PyTorch.
@@ -53,6 +53,10 @@ def _heads_first(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tens
 
 
 def _tilewise(case: Case, inputs: Inputs) -> Call:
+    training: dict[str, Any] = {}
+    if case.dropout or case.deterministic:
+        training = {"dropout": case.dropout, "deterministic": case.deterministic}
+
     def call() -> torch.Tensor:
         try:
             return tilewise.attention(
@@ -65,6 +69,7 @@ def _tilewise(case: Case, inputs: Inputs) -> Call:
                 k_offsets=inputs.offsets,
                 key_lengths=inputs.key_lengths,
                 bias=inputs.bias,
+                **training,
             )
         except (TypeError, ValueError) as error:
             raise UnsupportedError(str(error)) from error
@@ -87,12 +92,13 @@ def _standard(case: Case, inputs: Inputs) -> Call:
 
     def call() -> torch.Tensor:
         scores = torch.baddbmm(unused, q, k.mT, beta=0, alpha=1 / math.sqrt(case.dim))
-        by_head = scores.view(case.batch, case.heads, case.queries, case.length)
+        # Neither step changes the scores' gradient, and recording them would add copies to it.
+        by_head = scores.detach().view(case.batch, case.heads, case.queries, case.length)
         if inputs.bias is not None:
             by_head += inputs.bias
         if hidden is not None:
             by_head.masked_fill_(hidden, -math.inf)
-        out = torch.bmm(scores.softmax(-1), v)
+        out = torch.bmm(dropout(scores.softmax(-1), case.dropout), v)
         return out.view(case.batch, case.heads, case.queries, case.dim).transpose(1, 2)
 
     return call
@@ -100,7 +106,23 @@ def _standard(case: Case, inputs: Inputs) -> Call:
 
 def _standard_bytes(case: Case) -> int:
     mask = case.length**2 if case.causal else 0
-    return 2 * case.score_bytes + mask + case.input_bytes
+    matrices = 2 + case.backward + 2 * (case.dropout > 0)
+    return matrices * case.score_bytes + mask + case.input_bytes
+
+
+@contextlib.contextmanager
+def _held_to(backend: SDPBackend, case: Case) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(backend))
+        if case.deterministic:
+            stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
+            torch.set_deterministic_debug_mode("error")
+            # That mode would also spend time filling every new tensor.
+            settings: Any = torch.utils.deterministic
+            fills = settings.fill_uninitialized_memory
+            stack.callback(setattr, settings, "fill_uninitialized_memory", fills)
+            settings.fill_uninitialized_memory = False
+        yield
 
 
 def _sdpa(case: Case, inputs: Inputs, accepts: Callable[[Any], bool] | None = None) -> Call:
@@ -109,16 +131,15 @@ def _sdpa(case: Case, inputs: Inputs, accepts: Callable[[Any], bool] | None = No
             "window through SDPA": case.window is not None,
             "packed sequences through SDPA": case.packed,
             "key lengths through SDPA": inputs.key_lengths is not None,
+            "dropout on a CPU": case.dropout > 0 and inputs.q.is_cpu,
         }
     )
     q, k, v = _heads_first(inputs)
     grouped = case.heads != case.kv_heads
-    parameters = torch.backends.cuda.SDPAParams(q, k, v, inputs.bias, 0.0, case.causal, grouped)
-    if accepts is not None and not accepts(parameters):
-        raise UnsupportedError(f"PyTorch does not offer it for {case.dtype} at this shape")
-    return lambda: scaled_dot_product_attention(
-        q, k, v, inputs.bias, is_causal=case.causal, enable_gqa=grouped
-    ).transpose(1, 2)
+    arguments = q, k, v, inputs.bias, case.dropout, case.causal
+    if accepts is not None and not accepts(torch.backends.cuda.SDPAParams(*arguments, grouped)):
+        raise UnsupportedError(f"PyTorch does not offer it for {case.dtype} with these settings")
+    return lambda: scaled_dot_product_attention(*arguments, enable_gqa=grouped).transpose(1, 2)
 
 
 def _cudnn(case: Case, inputs: Inputs) -> Call:
@@ -133,7 +154,7 @@ def _fa2(case: Case, inputs: Inputs) -> Call:
     return lambda: torch.ops.aten._flash_attention_forward(
         *(inputs.q, inputs.k, inputs.v),
         *(inputs.offsets, inputs.offsets, case.length, case.length),
-        dropout_p=0.0,
+        dropout_p=case.dropout,
         is_causal=case.causal,
         return_debug_mask=False,
         window_size_left=case.window,
@@ -142,19 +163,23 @@ def _fa2(case: Case, inputs: Inputs) -> Call:
 
 
 def _flash_package(module_name: str, case: Case, inputs: Inputs) -> Call:
-    """FlashAttention 2 and 3 agree on the arguments used here."""
-    _refuse({"bias": case.bias, "float32": case.dtype == "float32"})
+    """FlashAttention 2 and 3 agree on the arguments used here, but only 2 has dropout."""
+    lacks_dropout = case.dropout > 0 and module_name != "flash_attn"
+    _refuse({"bias": case.bias, "float32": case.dtype == "float32", "dropout": lacks_dropout})
     module = importlib.import_module(module_name)
-    qkv = inputs.q, inputs.k, inputs.v
-    window = (-1, -1) if case.window is None else (case.window, 0)
+    qkv = inputs.qkv
+    options = {
+        "causal": case.causal,
+        "window_size": (-1, -1) if case.window is None else (case.window, 0),
+        "deterministic": case.deterministic,
+        **({"dropout_p": case.dropout} if case.dropout else {}),
+    }
     if case.decode:
         return partial(module.flash_attn_with_kvcache, *qkv, cache_seqlens=inputs.key_lengths)
     if case.packed:
         packing = inputs.offsets, inputs.offsets, case.length, case.length
-        return partial(
-            module.flash_attn_varlen_func, *qkv, *packing, causal=case.causal, window_size=window
-        )
-    return partial(module.flash_attn_func, *qkv, causal=case.causal, window_size=window)
+        return partial(module.flash_attn_varlen_func, *qkv, *packing, **options)
+    return partial(module.flash_attn_func, *qkv, **options)
 
 
 def _suits_flex(case: Case) -> bool:
@@ -164,6 +189,7 @@ def _suits_flex(case: Case) -> bool:
 def _flex(case: Case, inputs: Inputs) -> Call:
     if not _suits_flex(case):
         raise UnsupportedError("is compiled only for windows, packed sequences and biases")
+    _refuse({"dropout": case.dropout > 0})
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     q, k, v = (x[None] if case.packed else x for x in _heads_first(inputs))
@@ -191,6 +217,12 @@ def _flex(case: Case, inputs: Inputs) -> Call:
     return lambda: compiled(q, k, v, **options).transpose(1, 2).view_as(inputs.q)
 
 
+def _keeping_saved_tensors(case: Case) -> contextlib.AbstractContextManager[object]:
+    """A compiled backward would otherwise overwrite them, and could run only once."""
+    config = importlib.import_module("torch._functorch.config")
+    return config.patch(donated_buffer=False)  # type: ignore[no-any-return]
+
+
 def _package(name: str, module: str) -> Contender:
     return Contender(name, partial(_flash_package, module), ("cuda",), module=module)
 
@@ -200,12 +232,12 @@ CONTENDERS = {
     contender.name: contender
     for contender in (
         Contender("tilewise", _tilewise),
-        Contender("cudnn", _cudnn, ("cuda",), partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION)),
-        Contender("fa2", _fa2, ("cuda",), partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)),
+        Contender("cudnn", _cudnn, ("cuda",), partial(_held_to, SDPBackend.CUDNN_ATTENTION)),
+        Contender("fa2", _fa2, ("cuda",), partial(_held_to, SDPBackend.FLASH_ATTENTION)),
         _package("flash-attn", "flash_attn"),
         _package("fa3", "flash_attn_interface"),
-        Contender("flex", _flex, ("cuda",)),
-        Contender("sdpa", _sdpa, ("cpu",), partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)),
+        Contender("flex", _flex, ("cuda",), _keeping_saved_tensors),
+        Contender("sdpa", _sdpa, ("cpu",), partial(_held_to, SDPBackend.FLASH_ATTENTION)),
         Contender("standard", _standard, extra_bytes=_standard_bytes),
     )
 }

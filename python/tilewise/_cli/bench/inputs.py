@@ -22,6 +22,12 @@ class Inputs:
     bias: torch.Tensor | None = None
     offsets: torch.Tensor | None = None
     key_lengths: torch.Tensor | None = None
+    #: The gradient of the output.
+    d_out: torch.Tensor | None = None
+
+    @property
+    def qkv(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self.q, self.k, self.v
 
     def with_own_cache(self) -> "Inputs":
         return replace(self, k=self.k.clone(), v=self.v.clone())
@@ -87,11 +93,13 @@ def make_inputs(case: Case, device: torch.device, activations: Activations | Non
     def integers(values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=device)
 
+    q = operand("q", queries, case.heads)
     return Inputs(
-        q=operand("q", queries, case.heads),
+        q=q,
         k=operand("k", keys, case.kv_heads),
         v=operand("v", keys, case.kv_heads),
         bias=normal(1, case.heads, queries, keys) if case.bias else None,
         offsets=integers([0, *itertools.accumulate(case.key_counts)]) if case.packed else None,
         key_lengths=integers(list(case.lengths)) if case.decode and case.lengths else None,
+        d_out=normal(*q.shape) if case.backward else None,
     )

@@ -14,7 +14,8 @@ from . import memory, timing, units
 from .case import Case
 from .contenders import Contender, UnsupportedError
 from .inputs import Activations, Inputs, make_inputs
-from .reference import Reference
+from .passes import Passes, with_fixed_mask
+from .reference import Reference, WrongResultError
 from .results import Absent, CaseResult, Measured, Outcome
 
 # Decode is bound by memory, so its calls rotate over this many times the bytes that L2 holds.
@@ -24,16 +25,12 @@ _MOST_CACHES = 256
 _WRONG_ERROR = 0.25
 
 
-class _WrongOutputError(Exception):
-    pass
-
-
 @dataclass
 class _Entrant:
     contender: Contender
     timer: timing.Timer
     peak_bytes: int | None
-    error: float
+    errors: list[float]
     round_seconds: list[float] = field(default_factory=list)
 
 
@@ -44,9 +41,9 @@ def measure(
     *,
     activations: Activations | None = None,
     rounds: int = timing.ROUNDS,
-    inspect: Callable[[str, torch.Tensor], None] = lambda name, output: None,
+    inspect: Callable[[str, Sequence[torch.Tensor]], None] = lambda name, results: None,
 ) -> CaseResult:
-    """`inspect` is shown each contender's name and whole output, in order."""
+    """`inspect` is shown each contender's name and whole output or gradients, in order."""
     outcomes: dict[str, Outcome] = {}
 
     @contextlib.contextmanager
@@ -58,22 +55,27 @@ def measure(
                 outcomes.setdefault(contender.name, _absent(error))
 
     def compete() -> None:
-        _require(case.input_bytes + case.output_bytes, device)
+        _require(case.input_bytes + case.result_bytes, device)
         inputs = make_inputs(case, device, activations)
-        reference = Reference(case, inputs)
+        reference = None if case.dropout else Reference(case, inputs)
         rotation = [inputs, *(inputs.with_own_cache() for _ in range(_caches(case, device) - 1))]
         entrants = []
         for contender in contenders:
-            with guard(contender), contender.context():
+            with guard(contender), contender.context(case):
                 entrants.append(_enter(contender, case, rotation, reference))
-                inspect(contender.name, entrants[-1].timer.output)
+                inspect(contender.name, entrants[-1].timer.results)
         for entrant in entrants * rounds:
             if entrant.contender.name not in outcomes:
-                with guard(entrant.contender), entrant.contender.context():
+                with guard(entrant.contender), entrant.contender.context(case):
                     time.sleep(timing.REST_SECONDS)
                     entrant.round_seconds.append(entrant.timer.round())
         for entrant in entrants:
-            measured = Measured(tuple(entrant.round_seconds), entrant.peak_bytes, entrant.error)
+            measured = Measured(
+                tuple(entrant.round_seconds),
+                entrant.peak_bytes,
+                max(entrant.errors),
+                tuple(entrant.errors) if case.backward else (),
+            )
             outcomes.setdefault(entrant.contender.name, measured)
 
     with _collecting_garbage_afterwards(), guard(*contenders), _working_on(device):
@@ -82,20 +84,32 @@ def measure(
 
 
 def _enter(
-    contender: Contender, case: Case, rotation: Sequence[Inputs], reference: Reference
+    contender: Contender, case: Case, rotation: Sequence[Inputs], reference: Reference | None
 ) -> _Entrant:
     device = rotation[0].q.device
-    # The checked output is held while the timed calls make theirs.
-    _require(2 * case.output_bytes + contender.extra_bytes(case), device)
-    calls = [contender.prepare(case, inputs) for inputs in rotation]
-    calls[0]()  # Compiles, plans and loads whatever the contender needs.
-    peak_bytes = memory.peak_bytes(calls[0], device)
+    # The checked results are held while the timed calls make theirs.
+    _require(2 * case.result_bytes + contender.extra_bytes(case), device)
+    passes = [Passes(contender, case, inputs) for inputs in rotation]
+    passes[0].whole()  # Compiles, plans and loads whatever the contender needs.
+    peak_bytes = memory.peak_bytes(passes[0].whole, device)
+    if reference is None:  # Each contender has a dropout mask of its own.
+        reference = Reference(
+            case, rotation[0], lambda probe: with_fixed_mask(Passes(contender, case, probe).forward)
+        )
+    # Each timed forward call draws a new mask, so another call's output is compared.
+    fixed = (with_fixed_mask(passes[0].forward),) if case.dropout and not case.backward else None
+    calls = [each.timed() for each in passes]
     timer = timing.GraphTimer(calls) if device.type == "cuda" else timing.EagerTimer(calls)
-    if not timer.output.isfinite().all():
-        raise _WrongOutputError("the output has NaN, infinite or unwritten elements")
-    if (error := reference.error(timer.output)) > _WRONG_ERROR:
-        raise _WrongOutputError(f"the output is wrong, with an error of {error:.1e}")
-    return _Entrant(contender, timer, peak_bytes, error)
+    errors = reference.errors(fixed or timer.results)
+    names = ("dQ", "dK", "dV") if case.backward else ("the output",)
+    for name, result, error in zip(names, timer.results, errors, strict=True):
+        if not result.isfinite().all():
+            raise WrongResultError(f"{name} has NaN, infinite or unwritten elements")
+        if not error <= _WRONG_ERROR:
+            raise WrongResultError(f"{name} is wrong, with an error of {error:.1e}")
+    if case.deterministic and not all(map(torch.equal, timer.results, calls[0]())):
+        raise WrongResultError("two runs gave different gradients")
+    return _Entrant(contender, timer, peak_bytes, errors)
 
 
 def _require(needed: int, device: torch.device) -> None:
@@ -109,7 +123,7 @@ def _absent(error: Exception) -> Absent:
         return Absent("unsupported", reason)
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return Absent("out of memory", ". ".join(reason.split(". ")[:2]))
-    if isinstance(error, _WrongOutputError):
+    if isinstance(error, WrongResultError):
         return Absent("failed", reason)
     return Absent("failed", f"{type(error).__name__}: {reason}")
 

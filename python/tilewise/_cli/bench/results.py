@@ -16,7 +16,10 @@ FASTEST_PEER = "fastest peer"
 class Measured:
     round_seconds: tuple[float, ...]
     peak_bytes: int | None
+    #: Of the output, or the largest of the gradients'.
     error: float
+    #: Of dQ, dK and dV.
+    gradient_errors: tuple[float, ...] = ()
 
     @property
     def seconds(self) -> float:

@@ -15,6 +15,7 @@ from .sets import CaseSet, Sweep
 
 def run(
     cases: CaseSet | Sweep,
+    pass_name: str,
     dtype: str | None,
     device_name: str | None,
     contender_names: list[str] | None,
@@ -27,6 +28,7 @@ def run(
     if isinstance(cases, Sweep):
         dim = cases.dim or (activations.dim if activations else None)
         cases = replace(cases, dim=dim).on(device.type)
+    cases = cases.in_pass(pass_name)
     if dtype is not None:
         cases = cases.in_dtype(dtype)
     if activations is not None:

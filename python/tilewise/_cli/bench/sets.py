@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from ..errors import CommandError
 from .case import Case
 
+PASSES = ("forward", "backward", "both")
+
 
 @dataclass(frozen=True)
 class CaseSet:
@@ -25,6 +27,18 @@ class CaseSet:
 
     def in_dtype(self, dtype: str) -> "CaseSet":
         return self._with(lambda cases: dict.fromkeys(replace(c, dtype=dtype) for c in cases))
+
+    def in_pass(self, name: str) -> "CaseSet":
+        """Determinism concerns only the backward pass, and decode has none."""
+        sections = {}
+        if name != "backward":
+            sections.update(self.where(lambda case: not case.deterministic).sections)
+        if name != "forward":
+            for title, cases in self.where(lambda case: not case.decode).sections.items():
+                sections[f"{title}, backward"] = [replace(case, backward=True) for case in cases]
+        if not sections:
+            raise CommandError(f"--pass is '{name}', but decode has no backward pass")
+        return replace(self, sections=sections)
 
     def _with(self, change: Callable[[list[Case]], Iterable[Case]]) -> "CaseSet":
         changed = {title: list(change(cases)) for title, cases in self.sections.items()}
@@ -97,6 +111,8 @@ _VARIANTS = [
     replace(_shape(2, 8192, 16, 128, causal=True), window=1024),
     replace(_shape(2, 8192, 16, 128), bias=True),
     replace(_shape(16, 4096, 16, 128, causal=True), lengths=_PACKED_LENGTHS),
+    replace(_shape(2, 8192, 16, 128, causal=True), dropout=0.1),
+    replace(_shape(2, 8192, 16, 128, causal=True), deterministic=True),
 ]
 
 _DECODE = [

@@ -105,7 +105,8 @@ def _rates(title: str, results: Sequence[CaseResult]) -> Table:
         ]
         if own := result.measured.get(SUBJECT):
             cells += [_ratio(result.speed_up(SUBJECT, FASTEST_PEER)), f"{own.error:.1e}"]
-        table.add_row(case.label if shared else f"{case.label} {case.dtype}", *cells)
+        label = case.label.removesuffix(" backward")  # The title says so.
+        table.add_row(label if shared else f"{label} {case.dtype}", *cells)
     return table
 
 

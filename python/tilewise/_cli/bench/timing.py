@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from .contenders import Call
+from .passes import Pass
 
 ROUNDS = 5
 ROUND_SECONDS = 0.015
@@ -21,16 +21,16 @@ _MOST_GRAPH_CALLS = 64
 
 class Timer(Protocol):
     #: What the timed code produced.
-    output: torch.Tensor
+    results: tuple[torch.Tensor, ...]
 
     def round(self) -> float:
         """Seconds a call, over about `ROUND_SECONDS`."""
 
 
 class EagerTimer:
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Pass]) -> None:
         self._calls = calls
-        self.output = calls[-1]()
+        self.results = calls[-1]()
 
     def round(self) -> float:
         count, start = 0, time.perf_counter()
@@ -56,7 +56,7 @@ def _gpu_seconds(work: Callable[[], object], repeats: int = 1) -> float:
 class GraphTimer:
     """The calls must be warm, and the current stream must not be the default one."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[Pass]) -> None:
         wanted = min(_GRAPH_SECONDS / _gpu_seconds(calls[0]), _MOST_GRAPH_CALLS)
         # The graph holds only addresses; the calls keep the tensors behind them alive.
         self._calls = list(calls) * math.ceil(wanted / len(calls))
@@ -64,9 +64,10 @@ class GraphTimer:
         with torch.cuda.graph(self._graph, stream=torch.cuda.current_stream()):
             for call in self._calls[:-1]:
                 call()
-            self.output = self._calls[-1]()
+            self.results = self._calls[-1]()
         self._graph.replay()  # The first replay uploads the graph.
-        self.output.fill_(math.nan)  # An element that a replay leaves unwritten must show.
+        for result in self.results:
+            result.fill_(math.nan)  # An element that a replay leaves unwritten must show.
         self._replays = max(round(ROUND_SECONDS / _gpu_seconds(self._graph.replay)), 1)
 
     def round(self) -> float:
