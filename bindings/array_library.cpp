@@ -108,6 +108,21 @@ const dlpack::ExchangeApi* exchange_api_in(nb::handle capsule) {
   return api;
 }
 
+nb::list lse_sizes(const TensorView& out) {
+  const bool batched = out.rank == TensorView::kMaxRank;
+  nb::list sizes;
+  if (batched) {
+    sizes.append(out.shape[0]);
+  }
+  sizes.append(out.shape[batched ? 2 : 1]);
+  sizes.append(out.shape[batched ? 1 : 0]);
+  return sizes;
+}
+
+nb::str lse_type(const TensorView& out) {
+  return nb::str(out.dtype == DType::Float64 ? "float64" : "float32");
+}
+
 }  // namespace
 
 std::string type_name_of(nb::handle object) { return nb::inst_name(object).c_str(); }
@@ -176,11 +191,13 @@ Output ArrayLibrary::new_out(nb::handle neighbour, const TensorView& shape) cons
 }
 
 Output ArrayLibrary::new_lse(nb::handle neighbour, const TensorView& out) const {
-  const auto& size = out.shape;
-  const nb::tuple sizes = out.rank == TensorView::kMaxRank
-                              ? nb::make_tuple(size[0], size[2], size[1])
-                              : nb::make_tuple(size[1], size[0]);
-  return allocate(neighbour, sizes, nb::str(out.dtype == DType::Float64 ? "float64" : "float32"));
+  return allocate(neighbour, lse_sizes(out), lse_type(out));
+}
+
+Output ArrayLibrary::new_state(nb::handle neighbour, const TensorView& out) const {
+  nb::list sizes = lse_sizes(out);
+  sizes.append(2);
+  return allocate(neighbour, sizes, lse_type(out));
 }
 
 Output ArrayLibrary::new_workspace(nb::handle neighbour, std::size_t bytes) const {

@@ -29,9 +29,10 @@ class ArrayLibrary {
   [[nodiscard]] TensorView view(nb::handle array, const char* name) const;
   [[nodiscard]] std::optional<TensorView> optional_view(nb::handle array, const char* name) const;
 
-  // Both are contiguous and on the device of `neighbour`, whose type `out` has too.
+  // All are contiguous and on the device of `neighbour`, whose type `out` has too.
   [[nodiscard]] Output new_out(nb::handle neighbour, const TensorView& shape) const;
   [[nodiscard]] Output new_lse(nb::handle neighbour, const TensorView& out) const;
+  [[nodiscard]] Output new_state(nb::handle neighbour, const TensorView& out) const;
   [[nodiscard]] Output new_workspace(nb::handle neighbour, std::size_t bytes) const;
 
   // The library's current stream on a GPU, or its thread count on the CPU.

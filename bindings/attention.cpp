@@ -19,8 +19,12 @@ enum Field : std::size_t {
   kBias,
   kMask,
   kAlibiSlopes,
-  kSinks
+  kSinks,
+  kDropoutSeed
 };
+
+// The fields of tilewise._call.Gradients.
+enum GradientField : std::size_t { kDOut, kDLse, kDQ, kDK, kDV, kDBias, kDAlibiSlopes, kDSinks };
 
 std::atomic<std::uint64_t> completed_calls = 0;
 
@@ -34,7 +38,20 @@ AttentionTensors read_inputs(const ArrayLibrary& library, const nb::tuple& input
           .bias = library.optional_view(field(inputs, kBias), "bias"),
           .mask = library.optional_view(field(inputs, kMask), "mask"),
           .alibi_slopes = library.optional_view(field(inputs, kAlibiSlopes), "alibi_slopes"),
-          .sinks = library.optional_view(field(inputs, kSinks), "sinks")};
+          .sinks = library.optional_view(field(inputs, kSinks), "sinks"),
+          .dropout_seed = library.optional_view(field(inputs, kDropoutSeed), "dropout_seed")};
+}
+
+GradientTensors read_gradients(const ArrayLibrary& library, const nb::tuple& gradients) {
+  return {
+      .d_out = library.view(field(gradients, kDOut), "d_out"),
+      .d_lse = library.optional_view(field(gradients, kDLse), "d_lse"),
+      .dq = library.optional_view(field(gradients, kDQ), "dq"),
+      .dk = library.optional_view(field(gradients, kDK), "dk"),
+      .dv = library.optional_view(field(gradients, kDV), "dv"),
+      .d_bias = library.optional_view(field(gradients, kDBias), "d_bias"),
+      .d_alibi_slopes = library.optional_view(field(gradients, kDAlibiSlopes), "d_alibi_slopes"),
+      .d_sinks = library.optional_view(field(gradients, kDSinks), "d_sinks")};
 }
 
 Output new_out(const ArrayLibrary& library, nb::handle q, const AttentionTensors& tensors,
@@ -51,8 +68,27 @@ Output new_out(const ArrayLibrary& library, nb::handle q, const AttentionTensors
   return {out, library.view(out, "out")};
 }
 
+// `make_plan` and `run` are called without the GIL: planning may compile for seconds.
+template <class MakePlan, class Run>
+void plan_and_run(const ArrayLibrary& library, nb::handle q, Device device,
+                  const MakePlan& make_plan, const Run& run) {
+  Execution execution = library.execution(device);
+  // PyTorch reuses freed memory only in stream order, so the kernel may outlive this reference.
+  Output workspace;
+  const nb::gil_scoped_release unlocked;
+  const auto plan = make_plan();
+  execution.workspace_bytes = plan.workspace_bytes();
+  if (execution.workspace_bytes > 0) {
+    const nb::gil_scoped_acquire locked;
+    workspace = library.new_workspace(q, execution.workspace_bytes);
+    execution.workspace = workspace.view.data;
+  }
+  run(plan, execution);
+  completed_calls.fetch_add(1, std::memory_order_relaxed);
+}
+
 nb::tuple attention(const nb::tuple& description, const nb::tuple& inputs,
-                    const nb::tuple& option_fields, nb::handle wants_lse) {
+                    const nb::tuple& option_fields, nb::handle wants_lse, bool wants_state) {
   const ArrayLibrary library(description);
   const AttentionOptions options = read_options(option_fields);
   AttentionTensors tensors = read_inputs(library, inputs);
@@ -65,29 +101,42 @@ nb::tuple attention(const nb::tuple& description, const nb::tuple& inputs,
     lse = library.new_lse(q, out.view);
     tensors.lse = lse.view;
   }
-
-  Execution execution = library.execution(tensors.q.device);
-  // PyTorch reuses freed memory only in stream order, so the kernel may outlive this reference.
-  Output workspace;
-  {
-    const nb::gil_scoped_release unlocked;  // planning too: it may compile for seconds
-    const AttentionPlan plan(tensors, options);
-    execution.workspace_bytes = plan.workspace_bytes();
-    if (execution.workspace_bytes > 0) {
-      const nb::gil_scoped_acquire locked;
-      workspace = library.new_workspace(q, execution.workspace_bytes);
-      execution.workspace = workspace.view.data;
-    }
-    plan.run(tensors, execution);
+  Output state;
+  if (wants_state) {
+    state = library.new_state(q, out.view);
+    tensors.state = state.view;
   }
-  completed_calls.fetch_add(1, std::memory_order_relaxed);
-  return nb::make_tuple(out.array, lse.array);
+
+  plan_and_run(
+      library, q, tensors.q.device, [&] { return AttentionPlan(tensors, options); },
+      [&](const AttentionPlan& plan, const Execution& execution) { plan.run(tensors, execution); });
+  return nb::make_tuple(out.array, lse.array, state.array);
+}
+
+// The caller allocates the gradients that it wants.
+void attention_backward(const nb::tuple& description, const nb::tuple& inputs,
+                        const nb::tuple& option_fields, nb::handle out, nb::handle state,
+                        const nb::tuple& gradient_fields, bool deterministic) {
+  const ArrayLibrary library(description);
+  const AttentionOptions options = read_options(option_fields);
+  AttentionTensors tensors = read_inputs(library, inputs);
+  tensors.out = library.view(out, "out");
+  tensors.state = library.view(state, "state");
+  const GradientTensors gradients = read_gradients(library, gradient_fields);
+
+  plan_and_run(
+      library, field(inputs, kQ), tensors.q.device,
+      [&] { return BackwardPlan(tensors, gradients, options, {.deterministic = deterministic}); },
+      [&](const BackwardPlan& plan, const Execution& execution) {
+        plan.run(tensors, gradients, execution);
+      });
 }
 
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  module.def("attention", attention, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  module.def("attention", attention, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
+  module.def("attention_backward", attention_backward);
   module.def("call_count", [] { return completed_calls.load(std::memory_order_relaxed); });
 }
 

@@ -6,22 +6,34 @@ namespace tilewise::bindings {
 namespace {
 
 // The fields of tilewise._call.Options.
-enum Field : std::size_t { kCausal, kScale, kWindow, kSoftcap, kTopLeft, kHeadsOutermost };
+enum Field : std::size_t {
+  kCausal,
+  kScale,
+  kWindow,
+  kSoftcap,
+  kDropout,
+  kTopLeft,
+  kHeadsOutermost
+};
 
 // A tensor is refused: reading it would wait for its device and lose its gradient.
-std::optional<double> read_number(nb::handle value, const char* name) {
+double read_number(nb::handle value, const char* name, const char* accepted = "a number") {
+  double number = 0;
+  if (!nb::isinstance<nb::float_>(value) && nb::hasattr(value, "requires_grad")) {
+    throw InvalidType(std::string(name) + " is a tensor; it must be " + accepted);
+  }
+  if (!nb::try_cast(value, number)) {
+    throw InvalidType(std::string(name) + " is a " + type_name_of(value) + "; it must be " +
+                      accepted);
+  }
+  return number;
+}
+
+std::optional<double> read_optional_number(nb::handle value, const char* name) {
   if (value.is_none()) {
     return std::nullopt;
   }
-  double number = 0;
-  if (!nb::isinstance<nb::float_>(value) && nb::hasattr(value, "requires_grad")) {
-    throw InvalidType(std::string(name) + " is a tensor; it must be a number or None");
-  }
-  if (!nb::try_cast(value, number)) {
-    throw InvalidType(std::string(name) + " is a " + type_name_of(value) +
-                      "; it must be a number or None");
-  }
-  return number;
+  return read_number(value, name, "a number or None");
 }
 
 [[noreturn]] void reject_window(nb::handle window) {
@@ -48,11 +60,12 @@ std::optional<std::int64_t> read_window_side(nb::handle window, std::size_t inde
 }  // namespace
 
 AttentionOptions read_options(const nb::tuple& options) {
-  AttentionOptions read{.scale = read_number(field(options, kScale), "scale"),
+  AttentionOptions read{.scale = read_optional_number(field(options, kScale), "scale"),
                         .causal = static_cast<bool>(nb::bool_(field(options, kCausal))),
                         .alignment = nb::bool_(field(options, kTopLeft)) ? Alignment::TopLeft
                                                                          : Alignment::BottomRight,
-                        .softcap = read_number(field(options, kSoftcap), "softcap")};
+                        .softcap = read_optional_number(field(options, kSoftcap), "softcap"),
+                        .dropout = read_number(field(options, kDropout), "dropout")};
   const nb::handle window = field(options, kWindow);
   if (!window.is_none()) {
     const bool is_sequence = nb::isinstance<nb::tuple>(window) || nb::isinstance<nb::list>(window);

@@ -27,6 +27,8 @@ class _Keywords(TypedDict, total=False):
     alibi_slopes: Any
     softcap: float | None
     sinks: Any
+    dropout: float
+    deterministic: bool
 
 
 @overload
@@ -63,6 +65,8 @@ def attention(
     alibi_slopes: Array | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
+    dropout: float = 0.0,
+    deterministic: bool = False,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
     """Computes softmax(q @ k.T * scale) @ v exactly, in memory linear in the lengths.
@@ -70,6 +74,7 @@ def attention(
     The arrays are all PyTorch tensors on one device, or all NumPy arrays, with any strides.
     Scores are scaled, capped, given ALiBi and the bias, and then masked, in that order.
     A query that sees no key gives an output of 0 and an LSE of -inf.
+    With PyTorch, gradients flow from both results to q, k, v, bias, alibi_slopes and sinks.
 
     Args:
         q: (batch, queries, heads, dim). Packed sequences have no batch dimension, here or below.
@@ -88,6 +93,10 @@ def attention(
             is subtracted from a score.
         softcap: Scores become softcap * tanh(score / softcap).
         sinks: (heads): a logit that joins each row's denominator and has no value.
+        dropout: The chance that a weight is zeroed after the softmax; the rest grow by
+            1 / (1 - dropout). Follows torch.manual_seed, or numpy.random.seed.
+        deterministic: Makes equal inputs give equal bits in the gradients too, at some cost in
+            time on a GPU. Also on under torch.use_deterministic_algorithms.
         return_lse: Also returns the natural logarithm of each row's denominator.
 
     Returns:
@@ -101,7 +110,7 @@ def attention(
     """
     result: tuple[Array, Array] = runner_for(q, "q").attention(
         Inputs(q, k, v, q_offsets, k_offsets, key_lengths, bias, mask, alibi_slopes, sinks),
-        Options(causal, scale, window, softcap),
+        Options(causal, scale, window, softcap, dropout, deterministic=deterministic),
         return_lse,
     )
     return result if return_lse else result[0]
@@ -109,6 +118,8 @@ def attention(
 
 def merge(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
     """Joins attention over disjoint sets of keys into attention over all of them.
+
+    With PyTorch, gradients flow from both results to every part.
 
     Args:
         parts: 1 to 256 pairs (out, lse) from `attention(..., return_lse=True)` for the same
@@ -139,7 +150,6 @@ def scaled_dot_product_attention(
     """Stands in for `torch.nn.functional.scaled_dot_product_attention`.
 
     The layout is (..., heads, sequence, dim) and `is_causal` aligns top-left, as in PyTorch.
-    `dropout_p` must be 0.
     """
     from tilewise import _sdpa
 

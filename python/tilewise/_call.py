@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 Window = tuple[int | None, int | None]
 
+SEED_LIMIT = 2**63 - 1
+
 
 class Inputs(NamedTuple):
     q: Any
@@ -17,6 +19,7 @@ class Inputs(NamedTuple):
     mask: Any = None
     alibi_slopes: Any = None
     sinks: Any = None
+    dropout_seed: Any = None
 
 
 class Options(NamedTuple):
@@ -24,17 +27,22 @@ class Options(NamedTuple):
     scale: float | None = None
     window: Window | None = None
     softcap: float | None = None
+    dropout: float = 0.0
     top_left: bool = False
-    # Lays the output out in memory as (batch, heads, queries, value_dim); its shape is the same.
+    # Lays out, dq, dk and dv out in memory as (batch, heads, sequence, dim); shapes are the same.
     heads_outermost: bool = False
+    deterministic: bool = False
 
 
-def refuse_dropout(name: str, probability: float) -> None:
-    if probability != 0:
-        raise NotImplementedError(
-            f"{name} is {probability}, but tilewise has no dropout; only 0 is accepted "
-            "(a model in evaluation mode passes 0)"
-        )
+class Gradients(NamedTuple):
+    d_out: Any
+    d_lse: Any
+    dq: Any
+    dk: Any
+    dv: Any
+    d_bias: Any
+    d_alibi_slopes: Any
+    d_sinks: Any
 
 
 class ArrayLibrary(NamedTuple):

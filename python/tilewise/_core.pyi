@@ -3,14 +3,31 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, final
 
-from tilewise._call import ArrayLibrary, Inputs, Options
+from tilewise._call import ArrayLibrary, Gradients, Inputs, Options
 
 __version__: str
 
 def attention(
-    library: ArrayLibrary, inputs: Inputs, options: Options, wants_lse: bool, /
-) -> tuple[Any, Any]: ...
+    library: ArrayLibrary, inputs: Inputs, options: Options, wants_lse: bool, wants_state: bool, /
+) -> tuple[Any, Any, Any]: ...
+def attention_backward(
+    library: ArrayLibrary,
+    inputs: Inputs,
+    options: Options,
+    out: Any,
+    state: Any,
+    gradients: Gradients,
+    deterministic: bool,
+    /,
+) -> None: ...
 def merge(library: ArrayLibrary, arrays: tuple[Any, ...], /) -> tuple[Any, Any]: ...
+def merge_backward(
+    library: ArrayLibrary,
+    part: tuple[Any, Any],
+    result: tuple[Any, Any],
+    d_result: tuple[Any, Any],
+    /,
+) -> tuple[Any, Any]: ...
 def call_count() -> int: ...
 
 @final

@@ -25,9 +25,9 @@ def runner_for(array: object, name: str) -> Runner:
 def _load_runner(array: object, name: str) -> Runner:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch is not None and isinstance(array, torch.Tensor):
-        from tilewise import _torch
+        from tilewise import _torch_runner
 
-        return _torch
+        return _torch_runner
     if numpy is not None and isinstance(array, numpy.ndarray):
         from tilewise import _numpy
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewise import _core
-from tilewise._call import ArrayLibrary, Inputs, Options
+from tilewise._call import SEED_LIMIT, ArrayLibrary, Inputs, Options
 
 
 def _empty(neighbour: NDArray[Any], shape: Sequence[int], dtype: str | None) -> NDArray[Any]:
@@ -25,7 +25,10 @@ def _addressable(array: Any) -> Any:
 
 
 def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, Any]:
-    return _core.attention(LIBRARY, Inputs(*map(_addressable, inputs)), options, wants_lse)
+    inputs = Inputs(*map(_addressable, inputs))
+    if options.dropout:
+        inputs = inputs._replace(dropout_seed=np.random.randint(SEED_LIMIT, size=1, dtype=np.int64))
+    return _core.attention(LIBRARY, inputs, options, wants_lse, False)[:2]
 
 
 def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:

@@ -8,8 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tilewise import _torch
-from tilewise._call import Inputs, Options, refuse_dropout
+from tilewise import _torch_runner
+from tilewise._call import Inputs, Options
 
 
 def attention(
@@ -22,12 +22,11 @@ def attention(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
-    refuse_dropout("dropout_p", dropout_p)
     for name, tensor in (("query", q), ("key", k), ("value", v)):
         _check_dense(name, tensor)
         if tensor.ndim < 2:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected (..., length, dim)")
-    q, k, v = _torch.autocast(q, k, v)
+    q, k, v = _torch_runner.autocast(q, k, v)  # before broadcasting makes them larger
 
     top_left = True
     if mask is not None:
@@ -37,7 +36,9 @@ def attention(
             is_causal, mask = True, None
     # As in PyTorch, the output's layout follows the query's, so the same views of it are legal.
     heads_outermost = q.ndim != 4 or q.stride(1) > q.stride(2)
-    options = Options(is_causal, scale, top_left=top_left, heads_outermost=heads_outermost)
+    options = Options(
+        is_causal, scale, dropout=dropout_p, top_left=top_left, heads_outermost=heads_outermost
+    )
 
     if q.ndim == k.ndim == v.ndim == 4 and _needs_no_broadcast(q, k, v, enable_gqa):
         return _one_batch_dimension(q, k, v, mask, options)
@@ -91,7 +92,7 @@ def _one_batch_dimension(
     if mask is not None and mask.dtype != torch.bool:
         bias, mask = mask, None
     inputs = Inputs(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias=bias, mask=mask)
-    out: Tensor = _torch.attention(inputs, options, False)[0]
+    out: Tensor = _torch_runner.attention(inputs, options, False)[0]
     return out.transpose(1, 2)
 
 
@@ -118,7 +119,7 @@ def _broadcast_and_run(
                 f"attn_mask has shape {tuple(mask.shape)}; "
                 f"expected one that broadcasts to {scores[-rank:]}"
             )
-        mask = mask.expand(scores)
+        mask = _with_rank(mask, q.ndim)
     out = _any_batch_dimensions(q, k, v, mask, options)
     return out.view(out.shape[-rank:])
 
@@ -148,10 +149,13 @@ def _expanded(tensor: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
     return tensor.expand(*batch, heads, -1, -1)
 
 
-def _batch_flattens_in_place(tensor: Tensor) -> bool:
-    axes = [(tensor.shape[axis], tensor.stride(axis)) for axis in range(tensor.ndim - 3)]
+def _flattens_with(mask: Tensor, batch: Sequence[int]) -> bool:
+    """Whether the mask's batch dimensions become one, in place, that broadcasts to the batch."""
+    axes = [(mask.shape[axis], mask.stride(axis)) for axis in range(len(batch))]
     axes = [(size, stride) for size, stride in axes if size != 1]
-    return tensor.numel() == 0 or all(
+    if axes and mask.shape[:-3] != batch:
+        return False
+    return mask.numel() == 0 or all(
         outer_stride == size * stride for (_, outer_stride), (size, stride) in pairwise(axes)
     )
 
@@ -159,11 +163,15 @@ def _batch_flattens_in_place(tensor: Tensor) -> bool:
 def _any_batch_dimensions(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options
 ) -> Tensor:
-    # Flattening may copy Q, K and V, which are small. A mask is never copied: it takes more calls.
-    if mask is not None and not _batch_flattens_in_place(mask):
-        slices = zip(q, k, v, mask, strict=True)
-        return torch.stack([_any_batch_dimensions(*tensors, options) for tensors in slices])
+    # Flattening may copy Q, K and V, which are small. A mask is never copied, nor expanded, which
+    # would expand its gradient: it takes more calls.
     batch = q.shape[:-3]
+    if mask is not None and 0 in batch:
+        mask = mask.expand(*batch, -1, -1, -1)
+    if mask is not None and not _flattens_with(mask, batch):
+        masks = [mask.squeeze(0)] * batch[0] if mask.shape[0] == 1 else mask.unbind()
+        slices = zip(q.unbind(), k.unbind(), v.unbind(), masks, strict=True)
+        return torch.stack([_any_batch_dimensions(*tensors, options) for tensors in slices])
     q, k, v = (tensor.flatten(0, -4) for tensor in (q, k, v))
     out = _one_batch_dimension(q, k, v, None if mask is None else mask.flatten(0, -4), options)
     return out.view(*batch, *out.shape[1:])

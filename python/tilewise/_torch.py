@@ -1,17 +1,18 @@
-"""Runs calls on PyTorch tensors: the one place that meets autograd and torch.compile."""
+"""Hands PyTorch tensors to the native module. Nothing here can be traced or differentiated."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from tilewise import _core
-from tilewise._call import ArrayLibrary, Inputs, Options
+from tilewise._call import ArrayLibrary, Gradients, Inputs, Options
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"tilewise needs PyTorch 2.11 or newer, but found {torch.__version__}")
+
+Pair = tuple[Tensor, Tensor]
 
 
 def _empty(neighbour: Tensor, shape: Sequence[int], dtype: str | None) -> Tensor:
@@ -23,79 +24,49 @@ def _empty(neighbour: Tensor, shape: Sequence[int], dtype: str | None) -> Tensor
 LIBRARY = ArrayLibrary(Tensor, Tensor.__dlpack_c_exchange_api__, _empty, torch.get_num_threads)
 
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+def attention(
+    inputs: Inputs, options: Options, wants_lse: bool, wants_state: bool
+) -> tuple[Any, Any, Any]:
+    return _core.attention(LIBRARY, inputs, options, wants_lse, wants_state)
 
 
-def untraced(function: _Function) -> _Function:
-    """Makes torch.compile run the function between two graphs."""
-    return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
+def new_rows(neighbour: Tensor, shape: Sequence[int], heads_outermost: bool) -> Tensor:
+    """A tensor of (batch, sequence, heads, dim), laid out as `Options.heads_outermost` says."""
+    allocate: Callable[..., Tensor] = LIBRARY.empty
+    if not heads_outermost:
+        return allocate(neighbour, shape, None)
+    return allocate(neighbour, (shape[0], shape[2], shape[1], shape[3]), None).transpose(1, 2)
 
 
-def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Casts as an enclosing torch.autocast casts the operands of PyTorch's own attention."""
-    device_type = "cuda" if q.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device_type):
-        return q, k, v
-    dtype = torch.get_autocast_dtype(device_type)
-    q, k, v = (
-        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (q, k, v)
+def new_gradients(inputs: Inputs, options: Options, wanted: Sequence[bool]) -> Inputs:
+    """Allocates a gradient for each field of `inputs` that is wanted."""
+    return Inputs._make(
+        new_rows(tensor, tensor.shape, options.heads_outermost and index < 3) if is_wanted else None
+        for index, (tensor, is_wanted) in enumerate(zip(inputs, wanted, strict=True))
     )
-    return q, k, v
 
 
-class _WithoutBackward(torch.autograd.Function):
-    """Keeps results in the graph, so that asking for a gradient fails instead of giving zero."""
-
-    @staticmethod
-    def forward(ctx: Any, name: str, run: Callable[..., Any], *tensors: Any) -> Any:
-        ctx.operation = name
-        return run(*tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            f"tilewise.{ctx.operation} has no backward pass: this version computes the forward "
-            "pass only. Detach its inputs, or train with another attention implementation."
-        )
-
-
-def _is_differentiated(tensors: tuple[Any, ...]) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and getattr(tensor, "requires_grad", False):
-                return True
-    # Forward-mode tangents do not show in requires_grad.
-    return forward_ad._current_level >= 0
+def attention_backward(
+    inputs: Inputs,
+    options: Options,
+    wanted: Sequence[bool],
+    out: Tensor,
+    state: Tensor,
+    d_out: Tensor,
+    d_lse: Tensor | None,
+) -> Inputs:
+    if d_out.is_cuda and d_out.stride(-1) != 1:  # the copy costs less than the slower loader
+        d_out = d_out.contiguous()
+    d = new_gradients(inputs, options, wanted)
+    gradients = Gradients(d_out, d_lse, d.q, d.k, d.v, d.bias, d.alibi_slopes, d.sinks)
+    deterministic = bool(options.deterministic) or torch.are_deterministic_algorithms_enabled()
+    _core.attention_backward(LIBRARY, inputs, options, out, state, gradients, deterministic)
+    return d
 
 
-def _attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, Any]:
-    if not _is_differentiated(inputs):
-        return _core.attention(LIBRARY, inputs, options, wants_lse)
-
-    def run(*tensors: Any) -> tuple[Any, Any]:
-        return _core.attention(LIBRARY, Inputs(*tensors), options, wants_lse)
-
-    out, lse = _WithoutBackward.apply("attention", run, *inputs)
-    return out, lse
+def merge(arrays: Sequence[Tensor]) -> Pair:
+    return _core.merge(LIBRARY, tuple(arrays))
 
 
-def _merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
-    if not _is_differentiated(arrays):
-        return _core.merge(LIBRARY, arrays)
-
-    def run(*tensors: Any) -> tuple[Any, Any]:
-        return _core.merge(LIBRARY, tensors)
-
-    out, lse = _WithoutBackward.apply("merge", run, *arrays)
-    return out, lse
-
-
-# The native module cannot be traced. Wrapping only when compiling spares others a slow import.
-def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, Any]:
-    run = untraced(_attention) if torch.compiler.is_compiling() else _attention
-    return run(inputs, options, wants_lse)
-
-
-def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
-    run = untraced(_merge) if torch.compiler.is_compiling() else _merge
-    return run(arrays)
+def merge_backward(part: Pair, result: Pair, d_result: Pair) -> Pair:
+    return _core.merge_backward(LIBRARY, part, result, d_result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tilewise._call import Inputs, Options, refuse_dropout
+from tilewise._call import Inputs, Options
 from tilewise._dispatch import runner_for
 
 if TYPE_CHECKING:
@@ -28,12 +28,21 @@ def flash_attn_func(
 ) -> Any:
     """Attention over (batch, sequence, heads, dim) tensors.
 
-    A negative window side is unbounded, and a softcap of 0 is off. `dropout_p` must be 0. Results
-    are always deterministic. Returns the output; with `return_attn_probs`, also the LSE of shape
-    (batch, heads, queries) and an empty tensor in place of the dropout mask.
+    A negative window side is unbounded, and a softcap of 0 is off. Returns the output; with
+    `return_attn_probs`, also the LSE of shape (batch, heads, queries) and an empty tensor in
+    place of the dropout mask. That mask is never formed, so `dropout_p` must then be 0.
     """
     inputs = Inputs(q, k, v, alibi_slopes=alibi_slopes)
-    return _run(inputs, dropout_p, softmax_scale, causal, window_size, softcap, return_attn_probs)
+    return _run(
+        inputs,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        deterministic,
+        return_attn_probs,
+    )
 
 
 def flash_attn_varlen_func(
@@ -64,7 +73,16 @@ def flash_attn_varlen_func(
             "block_table was given, but tilewise has no paged cache; only None is accepted"
         )
     inputs = Inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes=alibi_slopes)
-    return _run(inputs, dropout_p, softmax_scale, causal, window_size, softcap, return_attn_probs)
+    return _run(
+        inputs,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        deterministic,
+        return_attn_probs,
+    )
 
 
 def _run(
@@ -74,9 +92,14 @@ def _run(
     causal: bool,
     window_size: tuple[int, int],
     softcap: float,
+    deterministic: bool,
     return_attn_probs: bool,
 ) -> Any:
-    refuse_dropout("dropout_p", dropout_p)
+    if return_attn_probs and dropout_p:
+        raise NotImplementedError(
+            f"return_attn_probs with a dropout_p of {dropout_p} asks for the dropout mask, which "
+            "tilewise never forms; tilewise.attention(..., return_lse=True) gives the LSE"
+        )
     try:
         left, right = window_size
         window = (None if left < 0 else left, None if right < 0 else right)
@@ -84,6 +107,8 @@ def _run(
         raise TypeError(
             f"window_size is {window_size!r}; it must be a pair of integers, -1 for unbounded"
         ) from None
-    options = Options(causal, scale, window, softcap or None)
+    options = Options(
+        causal, scale, window, softcap or None, dropout_p, deterministic=deterministic
+    )
     out, lse = runner_for(inputs.q, "q").attention(inputs, options, return_attn_probs)
     return (out, lse, out.new_empty(0)) if return_attn_probs else out

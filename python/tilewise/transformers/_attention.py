@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewise import _torch
-from tilewise._call import Inputs, Options, refuse_dropout
+from tilewise import _torch_runner
+from tilewise._call import Inputs, Options
 from tilewise.transformers import _packing
 from tilewise.transformers._mask import CompactMask, Visibility
 
@@ -14,7 +14,7 @@ from tilewise.transformers._mask import CompactMask, Visibility
 _REFUSED = ("block_indices", "block_table", "head_mask", "indices", "read_index", "sinks")
 
 
-@_torch.untraced
+@_torch_runner.untraced
 def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
@@ -34,9 +34,8 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, sequence, dim) and returns (batch, sequence, heads, dim)."""
-    refuse_dropout("dropout", dropout)
     _refuse_unsupported(kwargs)
-    q, k, v = (tensor.transpose(1, 2) for tensor in _torch.autocast(query, key, value))
+    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     batch, queries = q.shape[:2]
 
     # As in eager attention, a mask says everything; the layer's own settings apply without one.
@@ -54,7 +53,7 @@ def attention_forward(
     if cu_seq_lens_q is None and cu_seq_lens_k is None:
         cu_seq_lens_q = cu_seq_lens_k = _packed_offsets(visibility, position_ids, batch, queries)
     inputs = Inputs(q, k, v, cu_seq_lens_q, cu_seq_lens_k, bias=bias, mask=mask, sinks=s_aux)
-    options = Options(visibility.causal, scaling, visibility.window, softcap)
+    options = Options(visibility.causal, scaling, visibility.window, softcap, dropout)
     if cu_seq_lens_q is None and cu_seq_lens_k is None:
         return _run_batched(inputs, options, visibility), None
     return _run_packed(inputs, options, visibility), None
@@ -105,7 +104,7 @@ def _run_batched(inputs: Inputs, options: Options, visibility: Visibility) -> Te
     if visibility.key_lengths is not None:
         inputs = inputs._replace(key_lengths=visibility.key_lengths)
         options = options._replace(top_left=visibility.top_left)
-    out: Tensor = _torch.attention(inputs, options, False)[0]
+    out: Tensor = _torch_runner.attention(inputs, options, False)[0]
     return out
 
 
@@ -120,5 +119,5 @@ def _run_packed(inputs: Inputs, options: Options, visibility: Visibility) -> Ten
     if visibility.real_keys is not None:
         inputs = inputs._replace(mask=visibility.real_keys.flatten())
     q, k, v = (tensor.flatten(0, 1) for tensor in inputs[:3])
-    out: Tensor = _torch.attention(inputs._replace(q=q, k=k, v=v), options, False)[0]
+    out: Tensor = _torch_runner.attention(inputs._replace(q=q, k=k, v=v), options, False)[0]
     return out.view(batch, queries, *out.shape[1:])

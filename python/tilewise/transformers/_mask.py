@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from tilewise import _torch
+from tilewise import _torch_runner
 from tilewise._call import Window
 from tilewise.transformers import _packing
 from tilewise.transformers._pattern import Pattern, recognise
@@ -68,7 +68,7 @@ class CompactMask(Tensor):
         return f"CompactMask({tuple(self.shape)}, {self.visibility})"
 
 
-@_torch.untraced
+@_torch_runner.untraced
 def create_mask(
     batch_size: int,
     q_length: int,

@@ -1,0 +1,180 @@
+"""The derivatives of attention and merge, and the ways in which autograd is told of them.
+
+An eager call takes a Function that calls the native module directly, which costs least. A traced
+call takes the operators. torch.func accepts neither, and takes Functions around the operators.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from tilewise import _torch
+from tilewise import _torch_operators as operators
+from tilewise._call import Inputs, Options
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether the tensor's memory may be read with nothing of PyTorch's looking on."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(tensor) not in _PLAIN_TYPES
+        or tensor.is_meta
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or is_transformed()
+    )
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def refuse_forward_mode(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "tilewise has no forward-mode derivative (jvp, jacfwd); use reverse mode "
+        "(backward, grad, vjp, jacrev)"
+    )
+
+
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "tilewise has no second derivative: its gradients cannot be differentiated again"
+    )
+
+
+def _run_backward(operator: Any, *arguments: Any) -> Sequence[Tensor]:
+    """Keeps the gradients in the graph, so that differentiating them fails instead of giving 0."""
+    gradients: Sequence[Tensor] = (
+        _TransformedBackward.apply(operator, *arguments)
+        if is_transformed()
+        else operator(*arguments)
+    )
+    return gradients
+
+
+def _attention_backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_: Any) -> Any:
+    out, state, *tensors = ctx.saved_tensors
+    inputs, wanted = Inputs(*tensors), ctx.needs_input_grad[: len(tensors)]
+    if d_out is None:
+        d_out = torch.zeros_like(out)
+    rest = (wanted, out, state, d_out, d_lse)
+    gradients: Sequence[Tensor | None]
+    if is_eager(d_out) and not torch.is_grad_enabled():
+        gradients = _torch.attention_backward(inputs, ctx.options, *rest)
+    else:
+        call = operators.flatten(inputs, ctx.options)
+        found = iter(_run_backward(operators.attention_backward, *call, *rest))
+        gradients = [next(found) if is_wanted else None for is_wanted in wanted]
+    return *gradients, *(None,) * (len(ctx.needs_input_grad) - len(tensors))
+
+
+def _save_attention(ctx: Any, inputs: Inputs, options: Options, out: Tensor, state: Tensor) -> None:
+    ctx.options = options
+    ctx.save_for_backward(out, state, *inputs)
+    ctx.set_materialize_grads(False)
+
+
+def _save_attention_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    out, _, state = output
+    ctx.mark_non_differentiable(state)
+    _save_attention(ctx, *operators.unflatten(inputs), out, state)
+
+
+def _merge_backward(
+    ctx: Any, wanted: Sequence[bool], d_out: Tensor | None, d_lse: Tensor | None
+) -> list[Tensor | None]:
+    out, lse, *arrays = ctx.saved_tensors
+    d_result = (_or_zero(d_out, out), _or_zero(d_lse, lse))
+    gradients: list[Tensor | None] = []
+    for index in range(0, len(arrays), 2):
+        part = (arrays[index], arrays[index + 1])
+        if not (wanted[index] or wanted[index + 1]):
+            gradients += (None, None)
+        elif is_eager(d_result[0]) and not torch.is_grad_enabled():
+            gradients += _torch.merge_backward(part, (out, lse), d_result)
+        else:
+            gradients += _run_backward(operators.merge_backward, *part, out, lse, *d_result)
+    return gradients
+
+
+def _or_zero(gradient: Tensor | None, result: Tensor) -> Tensor:
+    return result.new_zeros(()).expand(result.shape) if gradient is None else gradient
+
+
+def _save_merge(ctx: Any, inputs: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs)
+    ctx.set_materialize_grads(False)
+
+
+class EagerAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        *tensors, options, wants_lse = arguments
+        inputs = Inputs(*tensors)
+        out, lse, state = _torch.attention(inputs, options, wants_lse, True)
+        _save_attention(ctx, inputs, options, out, state)
+        return out, lse
+
+    backward = staticmethod(_attention_backward)
+
+
+class EagerMerge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arrays: Tensor) -> _torch.Pair:
+        result = _torch.merge(arrays)
+        _save_merge(ctx, arrays, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *d_result: Any) -> Any:
+        return tuple(_merge_backward(ctx, ctx.needs_input_grad, *d_result))
+
+
+class _Transformed(torch.autograd.Function):
+    generate_vmap_rule = True
+    jvp = staticmethod(refuse_forward_mode)
+
+
+class TransformedAttention(_Transformed):
+    @staticmethod
+    def forward(*call: Any) -> Any:
+        return operators.attention(*call)
+
+    setup_context = staticmethod(_save_attention_operator)
+    backward = staticmethod(_attention_backward)
+
+
+class TransformedMerge(_Transformed):
+    @staticmethod
+    def forward(*arrays: Tensor) -> Any:
+        return operators.merge(arrays)
+
+    setup_context = staticmethod(_save_merge)
+    backward = staticmethod(EagerMerge.backward)
+
+
+class _TransformedBackward(_Transformed):
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return tuple(arguments[0](*arguments[1:]))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    backward = staticmethod(_refuse_second_derivative)
+
+
+operators.attention.register_autograd(_attention_backward, setup_context=_save_attention_operator)
+operators.attention_backward.register_autograd(_refuse_second_derivative)
+operators.merge.register_autograd(
+    lambda ctx, *d_result: _merge_backward(ctx, ctx.needs_input_grad[0], *d_result),
+    setup_context=lambda ctx, inputs, output: _save_merge(ctx, inputs[0], output),
+)
+operators.merge_backward.register_autograd(_refuse_second_derivative)

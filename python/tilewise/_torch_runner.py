@@ -1,0 +1,76 @@
+"""Runs calls on PyTorch tensors, by the cheapest route that autograd and tracing allow."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tilewise import _torch
+from tilewise import _torch_autograd as autograd
+from tilewise import _torch_operators as operators
+from tilewise._call import SEED_LIMIT, Inputs, Options
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def untraced(function: _Function) -> _Function:
+    """Makes torch.compile run the function between two graphs."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Casts as an enclosing torch.autocast casts the operands of PyTorch's own attention."""
+    device_type = "cuda" if q.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return q, k, v
+    dtype = torch.get_autocast_dtype(device_type)
+    q, k, v = (x.to(dtype) if _is_castable(x) else x for x in (q, k, v))
+    return q, k, v
+
+
+def _is_castable(x: object) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+
+
+def _needs_gradient(tensors: tuple[Any, ...]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                return True
+    return False
+
+
+def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, Any]:
+    if torch._C._is_any_autocast_enabled():
+        inputs = Inputs(*autocast(*inputs[:3]), *inputs[3:])
+    if options.dropout:
+        # Kernels read the seed from the device, so a replayed graph draws a new one.
+        seed = torch.randint(SEED_LIMIT, (1,), device=inputs.q.device)
+        inputs = inputs._replace(dropout_seed=seed)
+
+    if not autograd.is_eager(inputs.q):
+        run = (
+            autograd.TransformedAttention.apply
+            if autograd.is_transformed()
+            else operators.attention
+        )
+        out, lse, _ = run(*operators.flatten(inputs, options))
+    elif _needs_gradient(inputs):
+        out, lse = autograd.EagerAttention.apply(*inputs, options, wants_lse)
+    else:
+        out, lse, _ = _torch.attention(inputs, options, wants_lse, False)
+    return out, lse
+
+
+def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
+    if not autograd.is_eager(arrays[0]):
+        is_transformed = autograd.is_transformed()
+        out, lse = (
+            autograd.TransformedMerge.apply(*arrays) if is_transformed else operators.merge(arrays)
+        )
+    elif _needs_gradient(arrays):
+        out, lse = autograd.EagerMerge.apply(*arrays)
+    else:
+        out, lse = _torch.merge(arrays)
+    return out, lse
