@@ -69,10 +69,10 @@ def test_refusals():
     make = Maker("cpu", torch.float32)
     q, k, v = make.qkv(4, 4)
     packed = (q[0], k[0], v[0], make.offsets([4]), make.offsets([4]), 4, 4)
-    with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
-        flash_attn_func(q, k, v, 0.1)
-    with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
-        flash_attn_varlen_func(*packed, 0.1)
+    with pytest.raises(NotImplementedError, match=r"return_attn_probs with a dropout_p of 0\.1"):
+        flash_attn_func(q, k, v, 0.1, return_attn_probs=True)
+    with pytest.raises(NotImplementedError, match=r"return_attn_probs with a dropout_p of 0\.1"):
+        flash_attn_varlen_func(*packed, 0.1, return_attn_probs=True)
     with pytest.raises(NotImplementedError, match="block_table"):
         flash_attn_varlen_func(*packed, block_table=make.integers([0])[None])
     with pytest.raises(TypeError, match="window_size is 3"):

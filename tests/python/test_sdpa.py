@@ -125,8 +125,8 @@ def test_autocast(device):
 def test_refusals():
     make, sdpa = Maker("cpu", torch.float32), tilewise.scaled_dot_product_attention
     q, k, v = qkv(make, (2, 4))
-    with pytest.raises(NotImplementedError, match=r"dropout_p is 0\.1"):
-        sdpa(q, k, v, None, 0.1)
+    with pytest.raises(ValueError, match=r"dropout is 1\.1"):
+        sdpa(q, k, v, None, 1.1)
     with pytest.raises(ValueError, match="enable_gqa"):
         sdpa(q, k[:, :2], v[:, :2])
     with pytest.raises(ValueError, match="q has 4 heads and k has 3"):

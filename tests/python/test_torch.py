@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 import oracle
 import tilewise
@@ -29,34 +28,6 @@ def merged(q, k, v):
 WAYS_IN = pytest.mark.parametrize(
     "run", [tilewise.attention, flash_attn_func, varlen, sdpa, merged]
 )
-
-
-@WAYS_IN
-def test_forward_takes_gradients_and_backward_says_it_is_missing(make, run):
-    q, k, v = make.qkv(16, 16, heads=2)
-    expectation = oracle.Expectation(q, k, v)
-    k = torch.nn.Parameter(k)
-    out = run(q, k, v)
-    expectation.check(out.detach())
-    with pytest.raises(NotImplementedError, match="has no backward pass"):
-        out.sum().backward()
-    with torch.no_grad():
-        assert not run(q, k, v).requires_grad
-
-
-@pytest.mark.parametrize("name", ["bias", "alibi_slopes", "sinks"])
-def test_no_gradient_is_silently_zero(name):
-    extra = {name: torch.zeros(1, requires_grad=True)}
-    _, lse = tilewise.attention(*Maker("cpu", torch.float32).qkv(4, 4), return_lse=True, **extra)
-    with pytest.raises(NotImplementedError, match=r"tilewise\.attention has no backward pass"):
-        lse.sum().backward()
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_no_tangent_is_silently_lost():
-    q, k, v = Maker("cpu", torch.float32).qkv(4, 4)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        tilewise.attention(forward_ad.make_dual(q, k), k, v)
 
 
 @WAYS_IN

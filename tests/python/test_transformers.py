@@ -253,13 +253,7 @@ def test_autocast(device):
 
 def test_refusals():
     tensors = Maker("cpu", torch.float32).probe(4, 4)
-    with pytest.raises(NotImplementedError, match=r"dropout is 0\.1"):
-        attend(*tensors, dropout=0.1)
     with pytest.raises(NotImplementedError, match="output_attentions"):
         attend(*tensors, output_attentions=True)
     with pytest.raises(NotImplementedError, match="passes block_indices"):
         attend(*tensors, block_indices=torch.zeros(1))
-    model = with_attention(build("llama"), "tilewise", "cpu", torch.float32)
-    ids, _ = batch("none")
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        model(ids, labels=ids).loss.backward()
