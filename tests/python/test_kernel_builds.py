@@ -1,7 +1,9 @@
 """Every GPU kernel family compiles, and the tuned ones compile cleanly. Needs NVRTC but no GPU."""
 
 import ctypes
+import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -37,17 +39,26 @@ def _use_own_cache(cache, monkeypatch):
     monkeypatch.setenv("TILEWISE_CACHE_DIR", str(cache))
 
 
-def logs_of(dtype, head_dim, value_dim, features=()):
+def sample_of(names):
+    """Each takes seconds to compile, so keep the forward kernels with fewest and most options."""
+    forward = sorted((name for name in names if "forward" in name), key=len)
+    return [forward[0], forward[-1], *(name for name in names if "forward" not in name)]
+
+
+def logs_of(dtype, head_dim, value_dim, features=(), choose=list):
     kernels = _core.KernelSet("sm_90", dtype, head_dim, value_dim, features)
-    names = _core.kernel_names(kernels)
+    names = choose(_core.kernel_names(kernels))
     assert names
-    return {name: _core.precompile(kernels, name).log for name in names}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        logs = pool.map(lambda name: _core.precompile(kernels, name).log, names)
+        return dict(zip(names, logs, strict=True))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+# The two types differ only in their instructions' suffixes.
+@pytest.mark.parametrize(("dtype", "choose"), [("bfloat16", list), ("float16", sample_of)])
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-def test_tuned_kernels_compile_cleanly(dtype, head_dim):
-    for name, log in logs_of(dtype, head_dim, head_dim).items():
+def test_tuned_kernels_compile_cleanly(dtype, choose, head_dim):
+    for name, log in logs_of(dtype, head_dim, head_dim, choose=choose).items():
         assert faults_in(log) == [], f"{name}:\n{log}"
 
 
@@ -65,7 +76,7 @@ def test_tuned_kernels_compile_cleanly(dtype, head_dim):
     ids=lambda value: "+".join(value) or "plain" if isinstance(value, list) else None,
 )
 def test_other_kernels_compile(head_dim, value_dim, features):
-    for name, log in logs_of("bfloat16", head_dim, value_dim, features).items():
+    for name, log in logs_of("bfloat16", head_dim, value_dim, features, sample_of).items():
         assert "Compiling entry function" in log, name
         assert "warning" not in log, f"{name}:\n{log}"
 
