@@ -105,7 +105,8 @@ Tiling choose_tiling(const core::AttentionProblem& problem, int panel_rows, int 
           .tile_keys = forced_or("cpu_tile_keys", {kTileKeysStep, kMaxTileKeys, kTileKeysStep},
                                  head_panels == 1 ? kLonePanelTileKeys : kTileKeys),
           .splits = splits,
-          .narrow = forced_or("cpu_narrow", {0, 1}, 1) != 0};
+          // Backward must round each score as forward did, and has only the wide layout.
+          .narrow = forced_or("cpu_narrow", {0, 1}, 1) != 0 && problem.state.data == nullptr};
 }
 
 }  // namespace

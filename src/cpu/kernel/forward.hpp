@@ -170,6 +170,7 @@ class BlockForward {
       hide_outside_band(tile);
     }
     state.softmax.update(tile, rescale);
+    variant_.drop(tile, state.row_terms);
     layout_.accumulate(state, source, tile, rescale, prefetcher);
   }
 

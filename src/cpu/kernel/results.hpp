@@ -105,6 +105,10 @@ class Results {
     if (problem.lse.data != nullptr) {
       write_element(total.lse(), problem.lse, problem.lse.index(block_.sequence, place.head, row));
     }
+    if (const core::Strided& state = problem.state; state.data != nullptr) {
+      write_element(total.max, state, state.index(block_.sequence, place.head, row, 0));
+      write_element(total.sum, state, state.index(block_.sequence, place.head, row, 1));
+    }
   }
 
   const ForwardCall& call_;

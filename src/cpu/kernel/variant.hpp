@@ -1,6 +1,7 @@
 // Turns the parts of core::Features into function pointers, so that no main loop names one.
 #pragma once
 
+#include "cpu/kernel/random.hpp"
 #include "cpu/kernel/softmax.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
@@ -17,6 +18,7 @@ inline constexpr int kMaxParts = kPartCount<core::Features>;
 template <class Scalar>
 struct alignas(kCacheLine) RowTerms {
   Scalar of_part[kMaxParts][kPanelRows<Scalar>];
+  RandomStreams streams[kMaxParts];
 };
 
 // What hooks need besides the scores.
@@ -50,6 +52,25 @@ struct PartHooks {
 
   static Scalar extra_logit(const void* part, int batch, int head) {
     return static_cast<const Part*>(part)->template extra_logit<M>(batch, head);
+  }
+
+  static void find_streams(const void* part, int batch, const Panel<Scalar>& panel,
+                           RandomStreams& streams) {
+    core::RandomStream stream{};
+    for (int lane = 0; lane < panel.line_size; ++lane) {
+      const int head = panel.places[lane].head;
+      if (lane == 0 || head != panel.places[lane - 1].head) {
+        stream = static_cast<const Part*>(part)->random_stream(batch, head);
+      }
+      streams.key[lane] = stream.key;
+      streams.offset[lane] = stream.offset;
+    }
+  }
+
+  static void drop(const void* erased, const ScoreTile<Scalar>& weights,
+                   const RandomStreams& streams) {
+    const Part& part = *static_cast<const Part*>(erased);
+    drop_at_random(weights, streams, part.threshold, part.gain.template as<Scalar>());
   }
 
   static void transform(const void* erased, const HookContext<Scalar>& context,
@@ -102,6 +123,10 @@ class Variant {
       if constexpr (core::HasExtraLogit<Part, M>) {
         hooks.extra_logit = &PartHooks<Scalar, Part>::extra_logit;
       }
+      if constexpr (core::DropsWeights<Part>) {
+        hooks.find_streams = &PartHooks<Scalar, Part>::find_streams;
+        hooks.drop = &PartHooks<Scalar, Part>::drop;
+      }
     });
   }
 
@@ -111,6 +136,9 @@ class Variant {
       for (int lane = 0; hooks.row_term != nullptr && lane < panel.line_size; ++lane) {
         terms.of_part[index][lane] = hooks.row_term(hooks.part, batch, panel.places[lane].head);
       }
+      if (hooks.find_streams != nullptr) {
+        hooks.find_streams(hooks.part, batch, panel, terms.streams[index]);
+      }
     }
   }
 
@@ -119,6 +147,15 @@ class Variant {
     for (int index = 0; index < count_; ++index) {
       if (const Hooks& hooks = parts_[index]; hooks.transform != nullptr) {
         hooks.transform(hooks.part, context, tile, terms.of_part[index]);
+      }
+    }
+  }
+
+  // After the softmax, whose denominator counts the dropped weights too.
+  void drop(const ScoreTile<Scalar>& weights, const RowTerms<Scalar>& terms) const {
+    for (int index = 0; index < count_; ++index) {
+      if (const Hooks& hooks = parts_[index]; hooks.drop != nullptr) {
+        hooks.drop(hooks.part, weights, terms.streams[index]);
       }
     }
   }
@@ -140,6 +177,9 @@ class Variant {
                       const Scalar* row_terms) = nullptr;
     RowHook row_term = nullptr;
     RowHook extra_logit = nullptr;
+    void (*find_streams)(const void* part, int batch, const Panel<Scalar>&,
+                         RandomStreams&) = nullptr;
+    void (*drop)(const void* part, const ScoreTile<Scalar>&, const RandomStreams&) = nullptr;
   };
 
   Hooks parts_[kMaxParts];
