@@ -1,6 +1,8 @@
 """Checks on option values that several commands share."""
 
+import tempfile
 from collections.abc import Collection
+from pathlib import Path
 
 from .errors import CommandError
 
@@ -22,3 +24,12 @@ def positive_integers(option: str, text: str) -> list[int]:
             f"{option} is '{text}'; expected integers from 1 to {2**31 - 1}, separated by commas"
         )
     return [int(item) for item in items]
+
+
+def check_writable(path: Path) -> None:
+    """Leaves an existing file as it is, and creates none."""
+    try:
+        with path.open("a") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
+            pass
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error

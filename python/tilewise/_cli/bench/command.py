@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ import typer
 
 from .. import terminal
 from ..errors import CommandError
-from ..options import comma_list, one_of, positive_integers
+from ..options import check_writable, comma_list, one_of, positive_integers
 from .case import ELEMENT_BYTES
 from .results import SUBJECT, Absent
 from .sets import PASSES, SETS, Sweep
@@ -72,7 +71,7 @@ def bench(
         )
     _check_packages(plot is not None)
     for path in filter(None, (json_path, plot)):
-        _check_writable(path)
+        check_writable(path)
     if plot is not None:
         one_of("the suffix of --plot", plot.suffix.lower(), _PLOT_SUFFIXES)
     cases = sweep if set_name is None else SETS[one_of("--set", set_name, SETS)]
@@ -104,12 +103,3 @@ def _check_packages(plotting: bool) -> None:
         raise CommandError("the benchmark needs PyTorch: pip install 'tilewise[torch]'")
     if plotting and importlib.util.find_spec("matplotlib") is None:
         raise CommandError("--plot needs Matplotlib: pip install 'tilewise[plot]'")
-
-
-def _check_writable(path: Path) -> None:
-    """Leaves an existing file as it is, and creates none."""
-    try:
-        with path.open("a") if path.exists() else tempfile.TemporaryFile(dir=path.parent):
-            pass
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from error

@@ -53,10 +53,6 @@ def _heads_first(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tens
 
 
 def _tilewise(case: Case, inputs: Inputs) -> Call:
-    training: dict[str, Any] = {}
-    if case.dropout or case.deterministic:
-        training = {"dropout": case.dropout, "deterministic": case.deterministic}
-
     def call() -> torch.Tensor:
         try:
             return tilewise.attention(
@@ -69,7 +65,8 @@ def _tilewise(case: Case, inputs: Inputs) -> Call:
                 k_offsets=inputs.offsets,
                 key_lengths=inputs.key_lengths,
                 bias=inputs.bias,
-                **training,
+                dropout=case.dropout,
+                deterministic=case.deterministic,
             )
         except (TypeError, ValueError) as error:
             raise UnsupportedError(str(error)) from error
@@ -106,7 +103,7 @@ def _standard(case: Case, inputs: Inputs) -> Call:
 
 def _standard_bytes(case: Case) -> int:
     mask = case.length**2 if case.causal else 0
-    matrices = 2 + case.backward + 2 * (case.dropout > 0)
+    matrices = 2 + 2 * case.backward + 2 * (case.dropout > 0)
     return matrices * case.score_bytes + mask + case.input_bytes
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from . import memory, timing, units
+from . import memory, timing
 from .case import Case
 from .contenders import Contender, UnsupportedError
 from .inputs import Activations, Inputs, make_inputs
@@ -55,7 +55,7 @@ def measure(
                 outcomes.setdefault(contender.name, _absent(error))
 
     def compete() -> None:
-        _require(case.input_bytes + case.result_bytes, device)
+        memory.require(case.input_bytes + case.result_bytes, device)
         inputs = make_inputs(case, device, activations)
         reference = None if case.dropout else Reference(case, inputs)
         rotation = [inputs, *(inputs.with_own_cache() for _ in range(_caches(case, device) - 1))]
@@ -88,7 +88,7 @@ def _enter(
 ) -> _Entrant:
     device = rotation[0].q.device
     # The checked results are held while the timed calls make theirs.
-    _require(2 * case.result_bytes + contender.extra_bytes(case), device)
+    memory.require(2 * case.result_bytes + contender.extra_bytes(case), device)
     passes = [Passes(contender, case, inputs) for inputs in rotation]
     passes[0].whole()  # Compiles, plans and loads whatever the contender needs.
     peak_bytes = memory.peak_bytes(passes[0].whole, device)
@@ -110,11 +110,6 @@ def _enter(
     if case.deterministic and not all(map(torch.equal, timer.results, calls[0]())):
         raise WrongResultError("two runs gave different gradients")
     return _Entrant(contender, timer, peak_bytes, errors)
-
-
-def _require(needed: int, device: torch.device) -> None:
-    if needed > (free := memory.free_bytes(device)):
-        raise MemoryError(f"needs {units.size(needed)}, and {units.size(free)} can be had")
 
 
 def _absent(error: Exception) -> Absent:

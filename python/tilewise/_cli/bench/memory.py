@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from . import units
+
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -35,6 +37,11 @@ def free_bytes(device: torch.device) -> int:
     headroom = min([available, *(limit - resident for limit in _cgroup_limits())])
     # Running out here kills a process instead of raising, so leave a margin.
     return max(int(0.8 * headroom), 0)
+
+
+def require(needed: int, device: torch.device) -> None:
+    if needed > (free := free_bytes(device)):
+        raise MemoryError(f"needs {units.size(needed)}, and {units.size(free)} can be had")
 
 
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:

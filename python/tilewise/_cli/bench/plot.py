@@ -13,7 +13,7 @@ from .results import Absent, CaseResult, Measured, Report
 
 # Fixed for each contender, so that plots can be compared; told apart by the colour-blind too.
 _PALETTE = ("#0072b2", "#e69f00", "#009e73", "#f0e442", "#d55e00", "#cc79a7", "#e69f00", "#999999")
-_COLOURS = dict(zip(CONTENDERS, _PALETTE, strict=True))
+COLOURS = dict(zip(CONTENDERS, _PALETTE, strict=True))
 _BAR_INCHES = 0.16
 
 
@@ -34,7 +34,7 @@ def draw(report: Report) -> Figure:
         speed.set_yticks(range(len(results)), labels, fontsize=9)
         speed.set_ylim(len(results) - 0.5, -0.5)
     figure.suptitle(report.heading, fontsize=10, wrap=True, parse_math=False)
-    handles = [Patch(color=_COLOURS[name], label=name) for name in names]
+    handles = [Patch(color=COLOURS[name], label=name) for name in names]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(names), frameon=False)
     return figure
 
@@ -47,7 +47,7 @@ def _bars(
         for slot, (name, outcome) in enumerate(result.outcomes.items(), 1):
             y = row - 0.5 + slot * thickness
             if isinstance(outcome, Measured) and (value := value_of(result.case, outcome)):
-                bar = axes.barh(y, value, thickness, color=_COLOURS[name])
+                bar = axes.barh(y, value, thickness, color=COLOURS[name])
                 axes.bar_label(bar, [units.figure(value)], padding=2, fontsize=8)
             elif isinstance(outcome, Absent):
                 text, where = f"{name}: {outcome.status}", axes.get_yaxis_transform()
