@@ -29,7 +29,7 @@ extern const uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
 void __syncwarp(unsigned lanes = ~0U);
-void __threadfence();
+void __trap();
 int __any_sync(unsigned lanes, int condition);
 int __all_sync(unsigned lanes, int condition);
 unsigned __ballot_sync(unsigned lanes, int condition);
@@ -42,6 +42,8 @@ T __shfl_xor_sync(unsigned lanes, T value, int distance);
 
 template <class T>
 T __ldg(const T* address);
+template <class T>
+T __ldcs(const T* address);
 template <class T>
 T atomicAdd(T* address, T value);
 unsigned long __cvta_generic_to_shared(const void* address);
@@ -66,7 +68,7 @@ double exp(double x);
 double log(double x);
 float expf(float x);
 float logf(float x);
-float tanhf(float x);
+float log2f(float x);
 float fabsf(float x);
 float fmaxf(float a, float b);
 float fminf(float a, float b);

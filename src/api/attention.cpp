@@ -36,7 +36,8 @@ void AttentionPlan::run(const AttentionTensors& tensors, const Execution& execut
   const State& state = *state_;
   problem::check_as_planned(tensors, state.tensors);
   const core::AttentionProblem problem = problem::lower(tensors, state.options);
-  check_run(problem.batch, tensors.q.device, execution, workspace_bytes(), state.checks_gpu_lengths);
+  check_run(problem.batch, tensors.q.device, execution, workspace_bytes(),
+            state.checks_gpu_lengths);
   if (state.gpu) {
     state.gpu->run(problem, execution);
   } else if (!problem.has_no_rows()) {

@@ -19,9 +19,11 @@ struct BackwardPlan::State {
 };
 
 BackwardPlan::BackwardPlan(const AttentionTensors& tensors, const GradientTensors& gradients,
-                           const AttentionOptions& options, const BackwardOptions& backward_options) {
+                           const AttentionOptions& options,
+                           const BackwardOptions& backward_options) {
   problem::check(tensors, gradients, options);
-  auto state = std::make_shared<State>(State{tensors, gradients, options, backward_options, std::nullopt});
+  auto state =
+      std::make_shared<State>(State{tensors, gradients, options, backward_options, std::nullopt});
   if (tensors.q.device.kind == DeviceKind::Cuda) {
     state->gpu.emplace(problem::lower(tensors, gradients, options, backward_options),
                        tensors.q.device.index);

@@ -80,6 +80,9 @@ CompiledKernel precompile(const KernelSet& set, const std::string& name) {
   for (const jit::Program& program : programs_of(set)) {
     if (program.name == name) {
       const jit::Binary binary = any_compiler().build(program);
+      if (!binary.cache_failure.empty()) {
+        throw Error("the kernel cache did not keep " + name + ": " + binary.cache_failure);
+      }
       return {name, binary.log, binary.from_cache};
     }
   }

@@ -46,8 +46,8 @@ struct Alibi {
   }
 
   template <class Math>
-  [[nodiscard]] TILEWISE_INLINE typename Math::Real row_term_gradient(typename Math::Real gradient,
-                                                                      const Cell<Math>& cell) const {
+  [[nodiscard]] TILEWISE_INLINE typename Math::Real row_term_gradient(
+      typename Math::Real gradient, const Cell<Math>& cell) const {
     return -gradient * Math::abs(cell.distance);
   }
 };

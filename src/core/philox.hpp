@@ -33,7 +33,8 @@ struct RandomStream {
 
   TILEWISE_INLINE static constexpr RandomStream of(u64 seed, int batch, int head) {
     const WordPair place = {static_cast<u32>(batch), static_cast<u32>(head)};
-    const WordPair mixed = philox(philox(place, static_cast<u32>(seed)), static_cast<u32>(seed >> 32));
+    const WordPair mixed =
+        philox(philox(place, static_cast<u32>(seed)), static_cast<u32>(seed >> 32));
     return {mixed.first, mixed.second};
   }
 

@@ -126,7 +126,7 @@ std::vector<std::string> Nvrtc::flags_for(const std::string& target) const {
       "--device-as-default-execution-space",
       "--no-source-include",  // a header from the working folder would escape the cache key
       "--prec-div=false",     // two units of FP32 rounding, and no call in the middle of a kernel
-      "--fmad=false",  // kernels that repeat a computation must round it alike
+      "--fmad=false",         // kernels that repeat a computation must round it alike
       "--ptxas-options=--verbose",
   };
   // A hit in NVRTC's own cache comes without ptxas's report.

@@ -10,17 +10,16 @@
 namespace tilewise::problem {
 namespace {
 
-constexpr std::array kOptionalTensors = {
-    std::pair("lse", &AttentionTensors::lse),
-    std::pair("q_offsets", &AttentionTensors::q_offsets),
-    std::pair("k_offsets", &AttentionTensors::k_offsets),
-    std::pair("key_lengths", &AttentionTensors::key_lengths),
-    std::pair("bias", &AttentionTensors::bias),
-    std::pair("mask", &AttentionTensors::mask),
-    std::pair("alibi_slopes", &AttentionTensors::alibi_slopes),
-    std::pair("sinks", &AttentionTensors::sinks),
-    std::pair("dropout_seed", &AttentionTensors::dropout_seed),
-    std::pair("state", &AttentionTensors::state)};
+constexpr std::array kOptionalTensors = {std::pair("lse", &AttentionTensors::lse),
+                                         std::pair("q_offsets", &AttentionTensors::q_offsets),
+                                         std::pair("k_offsets", &AttentionTensors::k_offsets),
+                                         std::pair("key_lengths", &AttentionTensors::key_lengths),
+                                         std::pair("bias", &AttentionTensors::bias),
+                                         std::pair("mask", &AttentionTensors::mask),
+                                         std::pair("alibi_slopes", &AttentionTensors::alibi_slopes),
+                                         std::pair("sinks", &AttentionTensors::sinks),
+                                         std::pair("dropout_seed", &AttentionTensors::dropout_seed),
+                                         std::pair("state", &AttentionTensors::state)};
 
 struct Sizes {
   bool packed;

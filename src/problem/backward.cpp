@@ -64,7 +64,8 @@ void check_as_planned(const GradientTensors& gradients, const GradientTensors& p
 }
 
 core::BackwardProblem lower(const AttentionTensors& tensors, const GradientTensors& gradients,
-                            const AttentionOptions& options, const BackwardOptions& backward_options) {
+                            const AttentionOptions& options,
+                            const BackwardOptions& backward_options) {
   core::BackwardProblem problem = {.forward = lower(tensors, options),
                                    .d_out = rows_then_heads(gradients.d_out),
                                    .d_lse = lowered(gradients.d_lse, heads_then_rows),

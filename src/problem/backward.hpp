@@ -13,6 +13,7 @@ void check(const AttentionTensors& tensors, const GradientTensors& gradients,
 void check_as_planned(const GradientTensors& gradients, const GradientTensors& planned);
 
 core::BackwardProblem lower(const AttentionTensors& tensors, const GradientTensors& gradients,
-                            const AttentionOptions& options, const BackwardOptions& backward_options);
+                            const AttentionOptions& options,
+                            const BackwardOptions& backward_options);
 
 }  // namespace tilewise::problem

@@ -13,7 +13,7 @@ NVRTC = next(component for component in _core.components() if component.name == 
 
 pytestmark = pytest.mark.skipif(not NVRTC.available, reason=NVRTC.detail)
 
-FEATURES = ["softcap", "alibi", "bias", "mask", "sinks"]
+FEATURES = ["softcap", "alibi", "bias", "mask", "sinks", "dropout"]
 
 # ptxas reports each of these as mere information, and each costs much of a kernel's speed.
 FAULTS = {
@@ -40,13 +40,16 @@ def _use_own_cache(cache, monkeypatch):
 
 
 def sample_of(names):
-    """Each takes seconds to compile, so keep the forward kernels with fewest and most options."""
-    forward = sorted((name for name in names if "forward" in name), key=len)
-    return [forward[0], forward[-1], *(name for name in names if "forward" not in name)]
+    """Each takes seconds to compile, so keep those of each pass with fewest and most options."""
+    chosen = []
+    for kind in ("tilewise_forward", "tilewise_backward"):
+        by_length = sorted((name for name in names if name.startswith(kind)), key=len)
+        chosen += [by_length[0], by_length[-1]]
+    return chosen + [name for name in names if "combine" in name]
 
 
 def logs_of(dtype, head_dim, value_dim, features=(), choose=list):
-    kernels = _core.KernelSet("sm_90", dtype, head_dim, value_dim, features)
+    kernels = _core.KernelSet("sm_90", dtype, head_dim, value_dim, [*features, "backward"])
     names = choose(_core.kernel_names(kernels))
     assert names
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -65,7 +68,8 @@ def test_tuned_kernels_compile_cleanly(dtype, choose, head_dim):
 @pytest.mark.parametrize(
     ("head_dim", "value_dim", "features"),
     [
-        *[(128, 128, [feature]) for feature in FEATURES],
+        (128, 128, ["bias"]),
+        (128, 128, ["dropout"]),
         (64, 64, FEATURES),
         (256, 256, FEATURES),
         (8, 8, []),

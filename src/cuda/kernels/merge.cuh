@@ -70,11 +70,13 @@ TILEWISE_INLINE void combine_splits(const CombineParameters& parameters) {
   for_each_row(batches, problem.heads, problem.batch.q_rows, [&](i64 index, const RowPlace& place) {
     const i64 first = index * parameters.splits;
     const auto statistics_of = [&](int split) {
-      const float2 pair = reinterpret_cast<const float2*>(parameters.results.statistics)[first + split];
+      const float2 pair =
+          reinterpret_cast<const float2*>(parameters.results.statistics)[first + split];
       return tile::RowStatistics{pair.x, pair.y};
     };
     const auto value_of = [&](int split, int column) {
-      return parameters.results.outputs[(first + split) * problem.value_dim + column] * Variant::gain(problem.features);
+      return parameters.results.outputs[(first + split) * problem.value_dim + column] *
+             Variant::gain(problem.features);
     };
     tile::RowStatistics joint = join_statistics<tile::Math>(parameters.splits, statistics_of);
     Variant::complete(problem.features, place.batch, place.head, joint);

@@ -15,7 +15,8 @@ inline constexpr int kLanesPerQuery = 8;
 
 // This lane's share of sum(a * b) over one row.
 template <Element kType, bool kVectors, int kColumns>
-TILEWISE_INLINE float partial_dot(const u16* a, i64 a_stride, const u16* b, i64 b_stride, int columns) {
+TILEWISE_INLINE float partial_dot(const u16* a, i64 a_stride, const u16* b, i64 b_stride,
+                                  int columns) {
   constexpr int kWidth = kVectors ? 8 : 1;
   float sum = 0;
 #pragma unroll
@@ -32,7 +33,8 @@ TILEWISE_INLINE float partial_dot(const u16* a, i64 a_stride, const u16* b, i64 
                    tile::widen_half_of<kType>(pairs[index / 2][1], index % 2), sum);
       }
     } else if (column < columns) {
-      sum = fmaf(tile::widen<kType>(a[column * a_stride]), tile::widen<kType>(b[column * b_stride]), sum);
+      sum = fmaf(tile::widen<kType>(a[column * a_stride]), tile::widen<kType>(b[column * b_stride]),
+                 sum);
     }
   }
   return sum;
@@ -52,11 +54,14 @@ TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const
       const bool is_huge = tile::is_huge(state.max);
       values[kOffset] = (is_huge ? 0 : state.max * tile::kLog2E) + log2f(state.sum);
       values[kExact] = is_huge ? state.max : 0;
-      values[kDelta] = dot - (d_lse.data == nullptr ? 0 : *d_lse.at<float>(work.batch, work.head, row));
+      values[kDelta] =
+          dot - (d_lse.data == nullptr ? 0 : *d_lse.at<float>(work.batch, work.head, row));
     }
     if (parameters.sink_shares.data != nullptr) {
-      const float logit = problem.features.get<core::Sinks>().extra_logit<tile::Math>(work.batch, work.head);
-      *parameters.sink_shares.at<float>(work.batch, work.head, row) = -state.weight(logit) * values[kDelta];
+      const float logit =
+          problem.features.get<core::Sinks>().extra_logit<tile::Math>(work.batch, work.head);
+      *parameters.sink_shares.at<float>(work.batch, work.head, row) =
+          -state.weight(logit) * values[kDelta];
     }
   }
 #pragma unroll
@@ -77,7 +82,8 @@ TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
   }
   // From the last item to the first, so that what the passes need first is still in L2.
   Work work;
-  if (!parameters.schedule.locate<Side::Queries>(problem, gridDim.x - 1 - blockIdx.x, tiles.rows, work)) {
+  if (!parameters.schedule.locate<Side::Queries>(problem, gridDim.x - 1 - blockIdx.x, tiles.rows,
+                                                 work)) {
     return;
   }
   const i64 tile = tiles.first_of(problem, work, work.head) + work.first_row / tiles.rows;
@@ -93,7 +99,8 @@ TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
     const bool exists = place < tiles.rows && work.first_row + place < work.rows;
     sums[pass] = partial_dot<kType, kVectors, kValueDim>(
         problem.out.at<u16>(work.batch, work.head, row), problem.out.column_stride,
-        d_out.at<u16>(work.batch, work.head, row), d_out.column_stride, exists ? problem.value_dim : 0);
+        d_out.at<u16>(work.batch, work.head, row), d_out.column_stride,
+        exists ? problem.value_dim : 0);
   }
   if (tiles.dq_sums != nullptr) {
 #pragma unroll
@@ -122,8 +129,8 @@ TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
   const core::Strided& dq = parameters.problem.dq;
   const QueryTiles& tiles = parameters.tiles;
   Work work;
-  const bool has_rows =
-      parameters.schedule.locate<Side::Queries>(problem, gridDim.x - 1 - blockIdx.x, tiles.rows, work);
+  const bool has_rows = parameters.schedule.locate<Side::Queries>(
+      problem, gridDim.x - 1 - blockIdx.x, tiles.rows, work);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (!has_rows) {
@@ -138,7 +145,8 @@ TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
   const int first_place = slice * tile::kWarpRows % tiles.rows + tile::fragment_row(ptx::lane(), 0);
   const float* offsets = tiles.arrays_of(tile) + kOffset * tiles.rows + first_place;
   sums.scale_rows({problem.scale.narrow, problem.scale.narrow});
-  sums.clear_rows({offsets[0] == -ptx::negative_infinity(), offsets[8] == -ptx::negative_infinity()});
+  sums.clear_rows(
+      {offsets[0] == -ptx::negative_infinity(), offsets[8] == -ptx::negative_infinity()});
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = work.first_row + first_place + 8 * half;

@@ -54,14 +54,16 @@ TILEWISE_INLINE void sum_shares(const SumParameters& parameters) {
 TILEWISE_INLINE void round_values(const RoundParameters& parameters) {
   const core::Strided& values = parameters.values;
   const core::Strided& target = parameters.target;
-  for_each_row(parameters.batches, parameters.heads, parameters.rows, [&](core::i64, const RowPlace& at) {
+  for_each_row(
+      parameters.batches, parameters.heads, parameters.rows, [&](core::i64, const RowPlace& at) {
 #pragma unroll 4
-    for (int column = ptx::lane(); column < parameters.columns; column += ptx::kWarpThreads) {
-      const float value =
-          values.data == nullptr ? 0 : __ldg(values.at<float>(at.batch, at.head, at.row, column));
-      tile::store_as_its_type(target, target.index(at.batch, at.head, at.row, column), value);
-    }
-  });
+        for (int column = ptx::lane(); column < parameters.columns; column += ptx::kWarpThreads) {
+          const float value = values.data == nullptr
+                                  ? 0
+                                  : __ldg(values.at<float>(at.batch, at.head, at.row, column));
+          tile::store_as_its_type(target, target.index(at.batch, at.head, at.row, column), value);
+        }
+      });
 }
 
 }  // namespace tilewise::kernels

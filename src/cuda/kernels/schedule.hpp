@@ -38,7 +38,6 @@ struct Schedule {
   core::u32 tiles_per_strip = 0;
   core::u32 strips = 0;
   core::u32 section_strips = 1;
-  core::u32 last_section_strips = 1;
   int head_step = 1;  // heads in a group
   int pack = 1;       // of those, how many share a tile
   int splits = 1;
@@ -55,10 +54,8 @@ struct Schedule {
                               Work& work, core::u32 turn = 0) const {
     // Counting from the end puts a short section first, where it cannot unbalance the finish.
     const core::u32 from_end = items() - 1 - item;
-    const core::u32 reach = from_end / tiles_per_strip;
-    const bool is_last = reach < last_section_strips;
-    const core::u32 first_strip = is_last ? 0 : reach - (reach - last_section_strips) % section_strips;
-    const core::u32 width = is_last ? last_section_strips : core::lesser(section_strips, strips - first_strip);
+    const core::u32 first_strip = from_end / (section_strips * tiles_per_strip) * section_strips;
+    const core::u32 width = core::lesser(section_strips, strips - first_strip);
     const core::u32 within = from_end - first_strip * tiles_per_strip;
     core::u32 tile = kSide == Side::Queries ? within / width : tiles_per_strip - 1 - within / width;
     core::u32 strip = first_strip + within % width;
@@ -95,7 +92,8 @@ struct Schedule {
                                                     int tile_rows, int tile_columns) const {
     const int end = work.first_row + tile_rows;
     if constexpr (kSide == Side::Queries) {
-      const core::Range queries = {work.first_row / pack, (core::lesser(end, work.rows) - 1) / pack + 1};
+      const core::Range queries = {work.first_row / pack,
+                                   (core::lesser(end, work.rows) - 1) / pack + 1};
       return core::walk_keys(band, work.sequence, queries, tile_columns).split(work.split, splits);
     } else {
       const core::Range keys = {work.first_row, core::lesser(end, work.sequence.keys)};

@@ -12,21 +12,26 @@ namespace {
 using kernels::QueryTiles;
 using kernels::sm90::BackwardConfig;
 
-// Bulk additions are fastest on whole cache lines, and the caller's workspace need not start on one.
+// Bulk additions are fastest on whole cache lines, and the caller's workspace need not start on
+// one.
 constexpr std::size_t kLineBytes = 128;
 
 std::uint64_t addresses_of(const core::BackwardProblem& problem) {
   const core::AttentionProblem& forward = problem.forward;
-  return address_signature({&forward.q, &forward.k, &forward.v, &forward.out, &problem.d_out, &problem.dq,
-                            &problem.dk, &problem.dv, &problem.d_features.of<core::Bias>()},
-                           forward.features);
+  return address_signature(
+      {&forward.q, &forward.k, &forward.v, &forward.out, &problem.d_out, &problem.dq, &problem.dk,
+       &problem.dv, &problem.d_features.of<core::Bias>()},
+      forward.features);
 }
 
 void encode_maps(const BackwardConfig& config, kernels::BackwardParameters& into) {
   const core::AttentionProblem& problem = into.problem.forward;
-  const auto encode = [&](kernels::TensorMap& map, kernels::TensorMap& value_map, bool of_keys, int tile_rows) {
-    encode_tensor_map(&map, describe_rows(of_keys ? problem.k : problem.q, problem.head_dim, tile_rows));
-    encode_tensor_map(&value_map, describe_rows(of_keys ? problem.v : into.problem.d_out, problem.value_dim, tile_rows));
+  const auto encode = [&](kernels::TensorMap& map, kernels::TensorMap& value_map, bool of_keys,
+                          int tile_rows) {
+    encode_tensor_map(&map,
+                      describe_rows(of_keys ? problem.k : problem.q, problem.head_dim, tile_rows));
+    encode_tensor_map(&value_map, describe_rows(of_keys ? problem.v : into.problem.d_out,
+                                                problem.value_dim, tile_rows));
   };
   encode(into.row_map, into.row_value_map, config.key_major, tile::kWarpgroupRows);
   encode(into.column_map, into.column_value_map, !config.key_major, config.tile_columns);
@@ -59,9 +64,11 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
   if (problem.forward.has_no_rows()) {
     return;
   }
-  state->choice = choose_backward(problem, hardware_of(gpu), problem::Overrides::from_environment());
+  state->choice =
+      choose_backward(problem, hardware_of(gpu), problem::Overrides::from_environment());
   const BackwardChoice& choice = state->choice;
-  state->prepare = &loaded_kernel(gpu, prepare_queries_entry(problem.forward, choice.reads_vectors));
+  state->prepare =
+      &loaded_kernel(gpu, prepare_queries_entry(problem.forward, choice.reads_vectors));
   for (const BackwardPass& pass : choice.passes) {
     state->passes.push_back(&loaded_kernel(gpu, pass.kernel));
   }
@@ -72,8 +79,10 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
 
   const std::size_t tile_floats = choice.query_tiles.items() * sizeof(float);
   state->arrays_offset =
-      kLineBytes + (choice.adds_dq ? tile_floats * QueryTiles::kSlices * QueryTiles::kSliceFloats : 0);
-  state->parts_offset = state->arrays_offset + tile_floats * kernels::kQueryArrays * choice.query_tile_rows;
+      kLineBytes +
+      (choice.adds_dq ? tile_floats * QueryTiles::kSlices * QueryTiles::kSliceFloats : 0);
+  state->parts_offset =
+      state->arrays_offset + tile_floats * kernels::kQueryArrays * choice.query_tile_rows;
   state->workspace_bytes = state->parts_offset + parts.workspace_bytes() + kLineBytes;
 }
 
@@ -94,12 +103,14 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
   const BackwardChoice& choice = state.choice;
   std::byte* workspace = static_cast<std::byte*>(execution.workspace);
   workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kLineBytes;
-  const PartGradients::Targets targets = state.parts->begin(problem, workspace + state.parts_offset, execution.stream);
+  const PartGradients::Targets targets =
+      state.parts->begin(problem, workspace + state.parts_offset, execution.stream);
   const kernels::QueryTileParameters queries = {
       .problem = problem,
       .schedule = choice.query_tiles,
       .tiles = {.arrays = reinterpret_cast<float*>(workspace + state.arrays_offset),
-                .dq_sums = choice.adds_dq ? reinterpret_cast<float*>(workspace + kLineBytes) : nullptr,
+                .dq_sums =
+                    choice.adds_dq ? reinterpret_cast<float*>(workspace + kLineBytes) : nullptr,
                 .rows = choice.query_tile_rows,
                 .per_strip = choice.query_tiles.tiles_per_strip},
       .counters = reinterpret_cast<core::u32*>(workspace),

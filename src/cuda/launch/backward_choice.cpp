@@ -30,10 +30,10 @@ class Planner {
       choice_.part_gradients.emplace_back();
       keeps_scores_ = keeps_scores_ || core::HasScoreGradient<Part, HookMath>;
     });
-    for_each_part_gradient(problem, [&]<class Part>(const Part&, const core::Strided& destination,
-                                                    std::size_t index) {
-      choice_.part_gradients[index] = route<Part>(destination);
-    });
+    for_each_part_gradient(
+        problem, [&]<class Part>(const Part&, const core::Strided& destination, std::size_t index) {
+          choice_.part_gradients[index] = route<Part>(destination);
+        });
     const auto in_vectors = [](const core::Strided& tensor, int columns) {
       return !is_wanted(tensor) || has_whole_vectors(tensor, columns);
     };
@@ -53,7 +53,8 @@ class Planner {
     } else {
       kernels = key_major_kernels();
     }
-    choice_.query_tile_rows = kernels.empty() ? BackwardConfig::kRows : kernels.front().config.tile_columns;
+    choice_.query_tile_rows =
+        kernels.empty() ? BackwardConfig::kRows : kernels.front().config.tile_columns;
     if (!choice_.adds_dq && (is_wanted(problem_.dq) || has_part_gradient(Side::Queries))) {
       BackwardKernel kernel = kernel_for(Side::Queries, true, is_wanted(problem_.dq), false);
       narrow_to_fit(kernel, forced_.find("dq_columns").value_or(128));
@@ -68,7 +69,7 @@ class Planner {
     }
     // Neighbouring blocks take neighbouring heads, which are usually neighbours in memory.
     choice_.query_tiles = count_items({}, forward_, Side::Queries, choice_.query_tile_rows);
-    choice_.query_tiles.section_strips = choice_.query_tiles.last_section_strips = forward_.heads;
+    choice_.query_tiles.section_strips = forward_.heads;
     return std::move(choice_);
   }
 
@@ -98,41 +99,45 @@ class Planner {
   [[nodiscard]] BackwardKernel kernel_for(Side side, bool differentiates, bool writes_rows,
                                           bool writes_dv) const {
     const core::Batch& batch = forward_.batch;
-    BackwardKernel kernel = {
-        {.type = forward_.q.type,
-         .head_dim = core::round_up(forward_.head_dim, 16),
-         .value_dim = core::round_up(forward_.value_dim, 16),
-         .key_major = side == Side::Keys,
-         .differentiates = differentiates,
-         .writes_rows = writes_rows,
-         .writes_dv = writes_dv,
-         .granule = granule_for({{forward_.q, batch.q_rows}, {problem_.d_out, batch.q_rows},
-                                 {forward_.k, batch.k_rows}, {forward_.v, batch.k_rows}},
-                                forced_.flag("gather", false)),
-         .stores_vectors = choice_.stores_vectors,
-         .scales_first = needs_scaling_first(forward_)},
-        choose_parts(forward_, false, side == Side::Keys)};
-    for_each_part_gradient(problem_, [&](const auto&, const core::Strided& destination, std::size_t index) {
-      const PartGradient& gradient = choice_.part_gradients[index];
-      if (differentiates && gradient.from_pass && gradient.side == side) {
-        kernel.parts[index].config.gradient = gradient.path;
-        kernel.parts[index].config.gradient_in_pairs = takes_pairs(gradient.path, destination);
-      }
-    });
+    BackwardKernel kernel = {{.type = forward_.q.type,
+                              .head_dim = core::round_up(forward_.head_dim, 16),
+                              .value_dim = core::round_up(forward_.value_dim, 16),
+                              .key_major = side == Side::Keys,
+                              .differentiates = differentiates,
+                              .writes_rows = writes_rows,
+                              .writes_dv = writes_dv,
+                              .granule = granule_for({{forward_.q, batch.q_rows},
+                                                      {problem_.d_out, batch.q_rows},
+                                                      {forward_.k, batch.k_rows},
+                                                      {forward_.v, batch.k_rows}},
+                                                     forced_.flag("gather", false)),
+                              .stores_vectors = choice_.stores_vectors,
+                              .scales_first = needs_scaling_first(forward_)},
+                             choose_parts(forward_, false, side == Side::Keys)};
+    for_each_part_gradient(
+        problem_, [&](const auto&, const core::Strided& destination, std::size_t index) {
+          const PartGradient& gradient = choice_.part_gradients[index];
+          if (differentiates && gradient.from_pass && gradient.side == side) {
+            kernel.parts[index].config.gradient = gradient.path;
+            kernel.parts[index].config.gradient_in_pairs = takes_pairs(gradient.path, destination);
+          }
+        });
     return kernel;
   }
 
   [[nodiscard]] bool takes_pairs(GradientPath path, const core::Strided& destination) const {
     const int element = core::size_of(destination.type);
-    const bool pairs_align = path == GradientPath::Add || (path == GradientPath::Store && element <= 4 &&
-                                                           row_alignment(destination) >= 2 * element);
+    const bool pairs_align =
+        path == GradientPath::Add ||
+        (path == GradientPath::Store && element <= 4 && row_alignment(destination) >= 2 * element);
     return pairs_align && !forward_.batch.packed() && forward_.batch.k_rows % 2 == 0;
   }
 
   [[nodiscard]] int registers(const BackwardKernel& kernel) const {
     const BackwardConfig& config = kernel.config;
     const int score_tiles = !config.differentiates ? 1 : keeps_scores_ ? 3 : 2;
-    const int sums = (config.writes_rows ? config.head_dim : 0) + (config.writes_dv ? config.value_dim : 0);
+    const int sums =
+        (config.writes_rows ? config.head_dim : 0) + (config.writes_dv ? config.value_dim : 0);
     const int for_parts = 8 * std::min(static_cast<int>(kernel.parts.size()), 3);
     return (sums + score_tiles * config.tile_columns) / 2 + for_parts;
   }
@@ -156,10 +161,12 @@ class Planner {
   [[nodiscard]] std::optional<BackwardKernel> fused_kernel() const {
     const bool wants_keys = is_wanted(problem_.dk) || is_wanted(problem_.dv);
     if (problem_.deterministic || !is_wanted(problem_.dq) || !wants_keys ||
-        has_part_gradient(Side::Queries) || forward_.head_dim > 128 || !forced_.flag("fused", true)) {
+        has_part_gradient(Side::Queries) || forward_.head_dim > 128 ||
+        !forced_.flag("fused", true)) {
       return std::nullopt;
     }
-    BackwardKernel kernel = kernel_for(Side::Keys, true, is_wanted(problem_.dk), is_wanted(problem_.dv));
+    BackwardKernel kernel =
+        kernel_for(Side::Keys, true, is_wanted(problem_.dk), is_wanted(problem_.dv));
     kernel.config.adds_dq = true;
     kernel.config.tile_columns = forward_.head_dim <= 64 ? 128 : 64;
     return fits(kernel) ? std::optional(kernel) : std::nullopt;
@@ -176,7 +183,8 @@ class Planner {
     std::vector<BackwardKernel> kernels = {kernel_for(Side::Keys, differentiates, dk, dv)};
     kernels.front().config.tile_columns = 32;
     if (dk && dv && !fits(kernels.front())) {
-      kernels = {kernel_for(Side::Keys, true, true, false), kernel_for(Side::Keys, false, false, true)};
+      kernels = {kernel_for(Side::Keys, true, true, false),
+                 kernel_for(Side::Keys, false, false, true)};
     }
     narrow_to_fit(kernels.front(), forced_.find("dk_columns").value_or(128));
     kernels.back().config.tile_columns = kernels.front().config.tile_columns;
@@ -184,7 +192,7 @@ class Planner {
   }
 
   // Spends the shared memory that is left, on what hides most latency first.
-  void add_stages(BackwardKernel& kernel) const {
+  static void add_stages(BackwardKernel& kernel) {
     BackwardConfig& config = kernel.config;
     for (int* stages : {&config.column_value_stages, &config.row_stages, &config.row_value_stages,
                         &config.column_stages, &config.column_value_stages}) {
@@ -194,9 +202,6 @@ class Planner {
         break;
       }
     }
-    config.starts_dv_early =
-        config.writes_dv && config.differentiates &&
-        forced_.flag("early_dv", registers(kernel) + config.tile_columns / 4 <= kTileRegisters);
   }
 
   [[nodiscard]] Grid grid_for(const BackwardConfig& config, const Hardware& hardware) const {
@@ -206,18 +211,22 @@ class Planner {
     if (config.key_major) {
       // A group's heads are streamed one after another, so only one need be in L2.
       const i64 bytes = extent.queries * (row_bytes + (config.adds_dq ? 4 * forward_.head_dim : 0));
-      return choose_grid(count_items({.head_step = group}, forward_, Side::Keys, BackwardConfig::kRows),
-                         forward_, bytes, 1, hardware, forced_);
+      return choose_grid(
+          count_items({.head_step = group}, forward_, Side::Keys, BackwardConfig::kRows), forward_,
+          bytes, 1, hardware, forced_);
     }
     kernels::Schedule schedule;
-    for_each_part_gradient(problem_, [&](const auto&, const core::Strided& destination, std::size_t index) {
-      if (problem_.deterministic && choice_.part_gradients[index].path == GradientPath::Add) {
-        schedule.serial_batches = sums_over_batches(destination, forward_.batch) ? forward_.batch.sequences : 1;
-        schedule.head_step = schedule.serial_heads = destination.head_stride == 0 ? forward_.heads : 1;
-      }
-    });
-    return choose_grid(count_items(schedule, forward_, Side::Queries, BackwardConfig::kRows), forward_,
-                       extent.keys * row_bytes, group, hardware, forced_);
+    for_each_part_gradient(
+        problem_, [&](const auto&, const core::Strided& destination, std::size_t index) {
+          if (problem_.deterministic && choice_.part_gradients[index].path == GradientPath::Add) {
+            schedule.serial_batches =
+                sums_over_batches(destination, forward_.batch) ? forward_.batch.sequences : 1;
+            schedule.head_step = schedule.serial_heads =
+                destination.head_stride == 0 ? forward_.heads : 1;
+          }
+        });
+    return choose_grid(count_items(schedule, forward_, Side::Queries, BackwardConfig::kRows),
+                       forward_, extent.keys * row_bytes, group, hardware, forced_);
   }
 
   const core::BackwardProblem& problem_;

@@ -39,7 +39,8 @@ template <class Visitor>
 void for_each_part_gradient(const core::BackwardProblem& problem, const Visitor& visit) {
   std::size_t index = 0;
   problem.forward.features.for_each_enabled([&]<class Part>(const Part& part) {
-    if (const core::Strided& destination = problem.d_features.of<Part>(); destination.data != nullptr) {
+    if (const core::Strided& destination = problem.d_features.of<Part>();
+        destination.data != nullptr) {
       visit(part, destination, index);
     }
     ++index;

@@ -20,11 +20,13 @@ std::uint64_t addresses_of(const core::AttentionProblem& problem) {
 void encode_maps(const kernels::sm90::ForwardConfig& config, kernels::ForwardParameters& into) {
   const core::AttentionProblem& problem = into.problem;
   if (config.q_granule == tile::kByTma) {
-    encode_tensor_map(&into.q_map, describe_rows(problem.q, problem.head_dim, tile::kWarpgroupRows));
+    encode_tensor_map(&into.q_map,
+                      describe_rows(problem.q, problem.head_dim, tile::kWarpgroupRows));
   }
   if (config.kv_granule == tile::kByTma) {
     encode_tensor_map(&into.k_map, describe_rows(problem.k, problem.head_dim, config.tile_columns));
-    encode_tensor_map(&into.v_map, describe_rows(problem.v, problem.value_dim, config.tile_columns));
+    encode_tensor_map(&into.v_map,
+                      describe_rows(problem.v, problem.value_dim, config.tile_columns));
   }
 }
 
@@ -47,8 +49,7 @@ ForwardPlan::ForwardPlan(const core::AttentionProblem& problem, int device) {
   const Gpu& gpu = supported_gpu(device);
   state->gpu = &gpu;
   state->device = device;
-  state->choice = choose_forward(problem, hardware_of(gpu),
-                                 problem::Overrides::from_environment());
+  state->choice = choose_forward(problem, hardware_of(gpu), problem::Overrides::from_environment());
   state->addresses = addresses_of(problem);
   const ForwardKernel& kernel = state->choice.kernel;
   state->forward = &loaded_kernel(gpu, kernel);
@@ -89,7 +90,7 @@ void ForwardPlan::run(const core::AttentionProblem& problem, const Execution& ex
                          .statistics = statistics};
   }
   state.forward->launch({grid.blocks, static_cast<unsigned>(config.threads()), execution.stream},
-                  &parameters);
+                        &parameters);
 
   if (state.combine != nullptr) {
     const kernels::CombineParameters combine = {problem, parameters.splits, grid.schedule.splits};

@@ -16,7 +16,8 @@ using kernels::sm90::OutputPath;
 int choose_pack(const core::AttentionProblem& problem, const problem::Overrides& forced) {
   const i64 group = problem.group_size();
   // Dropout needs a thread's two rows to be queries eight apart.
-  if (group * problem.batch.q_rows > core::kMaxLength || problem.features.get<core::Dropout>().enabled()) {
+  if (group * problem.batch.q_rows > core::kMaxLength ||
+      problem.features.get<core::Dropout>().enabled()) {
     return 1;
   }
   const i64 queries = typical_extent(problem.batch).queries;
@@ -25,22 +26,29 @@ int choose_pack(const core::AttentionProblem& problem, const problem::Overrides&
   return forced.flag("pack", together * 10 < apart * 9) ? problem.group_size() : 1;
 }
 
-bool is_narrow(const ForwardConfig& config) { return config.head_dim <= 64 && config.value_dim <= 64; }
+bool is_narrow(const ForwardConfig& config) {
+  return config.head_dim <= 64 && config.value_dim <= 64;
+}
 
 // Narrow heads spend as long on exp2 as on products, and a third warpgroup hides more of it. That
 // is worth up to a fifth more scores, which its taller tiles waste at the edges and the diagonal.
-int choose_warpgroups(const ForwardKernel& kernel, const core::AttentionProblem& problem, int pack) {
+int choose_warpgroups(const ForwardKernel& kernel, const core::AttentionProblem& problem,
+                      int pack) {
   const Extent extent = typical_extent(problem.batch);
   const i64 rows = extent.queries * pack;
   if (rows <= tile::kWarpgroupRows) {
     return 1;
   }
-  const i64 span = std::min<i64>(problem.band.left, extent.keys) + std::min<i64>(problem.band.right, extent.keys);
+  const i64 span = std::min<i64>(problem.band.left, extent.keys) +
+                   std::min<i64>(problem.band.right, extent.keys);
   const auto scores = [&](i64 tile_rows) {
-    const i64 edges = std::min(problem.band.left, problem.band.right) < extent.keys ? 2 * tile_rows / pack : 0;
-    return static_cast<double>(core::round_up(rows, tile_rows)) * static_cast<double>(std::min(span, extent.keys) + edges);
+    const i64 edges =
+        std::min(problem.band.left, problem.band.right) < extent.keys ? 2 * tile_rows / pack : 0;
+    return static_cast<double>(core::round_up(rows, tile_rows)) *
+           static_cast<double>(std::min(span, extent.keys) + edges);
   };
-  return is_narrow(kernel.config) && kernel.parts.empty() && scores(192) < 1.2 * scores(128) ? 3 : 2;
+  return is_narrow(kernel.config) && kernel.parts.empty() && scores(192) < 1.2 * scores(128) ? 3
+                                                                                             : 2;
 }
 
 // The most keys whose scores and weights fit in registers beside the output.
@@ -54,8 +62,10 @@ int widest_tile(const ForwardConfig& config) {
 void choose_tiles(ForwardKernel& kernel, int warpgroups, const problem::Overrides& forced) {
   ForwardConfig& config = kernel.config;
   const int most_warpgroups = config.value_dim <= 128 && config.head_dim <= 192 ? 3 : 2;
-  config.warpgroups = std::clamp(forced.find("warpgroups").value_or(warpgroups), 1, most_warpgroups);
-  config.tile_columns = std::clamp(forced.find("tile_keys").value_or(widest_tile(config)) / 16 * 16, 16, 256);
+  config.warpgroups =
+      std::clamp(forced.find("warpgroups").value_or(warpgroups), 1, most_warpgroups);
+  config.tile_columns =
+      std::clamp(forced.find("tile_keys").value_or(widest_tile(config)) / 16 * 16, 16, 256);
   const auto fits = [&] { return kernel.shared_bytes() <= kernels::sm90::kSharedMemoryBytes; };
   config.stages = 2;
   while (!fits()) {
@@ -69,7 +79,8 @@ void choose_tiles(ForwardKernel& kernel, int warpgroups, const problem::Override
   // Q in registers and a skipped rescale each save power, which is what limits wide heads.
   const int registers = config.value_dim / 2 + config.tile_columns * 3 / 4 + config.head_dim / 4;
   config.q_in_registers =
-      forced.flag("q_in_registers", config.warpgroups < 3 && registers <= 192 && kernel.parts.empty());
+      forced.flag("q_in_registers", config.warpgroups < 3 && !is_narrow(config) &&
+                                        registers <= 192 && kernel.parts.empty());
   config.skips_rescale = forced.flag("skip_rescale", !is_narrow(config));
   const bool turns_pay = config.warpgroups == 3 || (!is_narrow(config) && config.value_dim <= 128);
   config.takes_turns = config.warpgroups > 1 && forced.flag("turns", turns_pay);
@@ -85,7 +96,8 @@ int choose_splits(const core::AttentionProblem& problem, const ForwardConfig& co
   if (key_tiles <= 2 * kFewestTilesPerSplit) {
     return 1;
   }
-  const i64 blocks_per_tile = hardware.multiprocessors / (problem.heads / pack) / problem.batch.sequences /
+  const i64 blocks_per_tile = hardware.multiprocessors / (problem.heads / pack) /
+                              problem.batch.sequences /
                               ceil_div<i64>(extent.queries * pack, config.tile_rows());
   return static_cast<int>(std::clamp(blocks_per_tile, i64{1}, key_tiles / kFewestTilesPerSplit));
 }
@@ -96,8 +108,9 @@ void choose_access_paths(ForwardConfig& config, const core::AttentionProblem& pr
   config.q_granule = granule_for({{problem.q, batch.q_rows}}, gathers || config.packs_heads);
   config.kv_granule = granule_for({{problem.k, batch.k_rows}, {problem.v, batch.k_rows}}, gathers);
   config.output = splits > 1 ? OutputPath::Splits
-                  : !gathers && has_whole_vectors(problem.out, problem.value_dim) ? OutputPath::Vectors
-                                                                                  : OutputPath::Elements;
+                  : !gathers && has_whole_vectors(problem.out, problem.value_dim)
+                      ? OutputPath::Vectors
+                      : OutputPath::Elements;
 }
 
 }  // namespace
@@ -113,12 +126,15 @@ ForwardChoice choose_forward(const core::AttentionProblem& problem, const Hardwa
                           choose_parts(problem, pack > 1, false)};
   choose_tiles(kernel, choose_warpgroups(kernel, problem, pack), forced);
   const int splits = std::clamp(
-      forced.find("splits").value_or(choose_splits(problem, kernel.config, pack, hardware)), 1, 1024);
+      forced.find("splits").value_or(choose_splits(problem, kernel.config, pack, hardware)), 1,
+      1024);
   choose_access_paths(kernel.config, problem, splits, forced.flag("gather", false));
 
-  const kernels::Schedule schedule = count_items({.head_step = pack, .pack = pack, .splits = splits},
-                                                 problem, kernels::Side::Queries, kernel.config.tile_rows());
-  const i64 kv_bytes = typical_extent(problem.batch).keys * (problem.head_dim + problem.value_dim) * 2;
+  const kernels::Schedule schedule =
+      count_items({.head_step = pack, .pack = pack, .splits = splits}, problem,
+                  kernels::Side::Queries, kernel.config.tile_rows());
+  const i64 kv_bytes =
+      typical_extent(problem.batch).keys * (problem.head_dim + problem.value_dim) * 2;
   return {std::move(kernel),
           choose_grid(schedule, problem, kv_bytes, problem.group_size() / pack, hardware, forced)};
 }

@@ -36,10 +36,11 @@ void merge(const core::MergeProblem& problem, std::span<const core::Partial> par
   }
 }
 
-void merge_backward(const core::MergeBackwardProblem& problem, int device, const Execution& execution) {
+void merge_backward(const core::MergeBackwardProblem& problem, int device,
+                    const Execution& execution) {
   const Gpu& gpu = supported_gpu(device);
-  launch_on_rows(loaded_kernel(gpu, merge_backward_entry(problem.part.out.type)), gpu, problem.forward,
-                 &problem, execution.stream);
+  launch_on_rows(loaded_kernel(gpu, merge_backward_entry(problem.part.out.type)), gpu,
+                 problem.forward, &problem, execution.stream);
 }
 
 }  // namespace tilewise::cuda

@@ -12,9 +12,12 @@ using tile::GradientPath;
 // The sizes of a tensor that broadcasts to the scores.
 RoundParameters sizes_of(const core::Strided& tensor, const core::AttentionProblem& problem) {
   const auto size = [](i64 stride, int whole) { return stride == 0 ? 1 : whole; };
-  return {size(tensor.batch_stride, problem.batch.sequences), size(tensor.head_stride, problem.heads),
-          size(tensor.row_stride, problem.batch.q_rows), size(tensor.column_stride, problem.batch.k_rows),
-          {}, tensor};
+  return {size(tensor.batch_stride, problem.batch.sequences),
+          size(tensor.head_stride, problem.heads),
+          size(tensor.row_stride, problem.batch.q_rows),
+          size(tensor.column_stride, problem.batch.k_rows),
+          {},
+          tensor};
 }
 
 // The sizes of what kernels leave in the workspace for it.
@@ -22,16 +25,22 @@ RoundParameters share_sizes(const PartGradient& route, const core::Strided& dest
                             const core::AttentionProblem& problem) {
   const core::Batch& batch = problem.batch;
   if (route.path == GradientPath::RowSums) {
-    return {batch.packed() ? 1 : batch.sequences, problem.heads,
-            route.side == kernels::Side::Queries ? batch.q_rows : batch.k_rows, 1, {}, {}};
+    return {batch.packed() ? 1 : batch.sequences,
+            problem.heads,
+            route.side == kernels::Side::Queries ? batch.q_rows : batch.k_rows,
+            1,
+            {},
+            {}};
   }
   return route.path == GradientPath::Add ? sizes_of(destination, problem) : RoundParameters{};
 }
 
 i64 rows_in(const RoundParameters& sizes) { return i64{sizes.batches} * sizes.heads * sizes.rows; }
 
-void launch_round(const Kernel& kernel, const Gpu& gpu, const RoundParameters& parameters, void* stream) {
-  kernel.launch({blocks_for_rows(gpu, rows_in(parameters)), kernels::kRowKernelThreads, stream}, &parameters);
+void launch_round(const Kernel& kernel, const Gpu& gpu, const RoundParameters& parameters,
+                  void* stream) {
+  kernel.launch({blocks_for_rows(gpu, rows_in(parameters)), kernels::kRowKernelThreads, stream},
+                &parameters);
 }
 
 }  // namespace
@@ -39,20 +48,23 @@ void launch_round(const Kernel& kernel, const Gpu& gpu, const RoundParameters& p
 PartGradients::PartGradients(const core::BackwardProblem& problem, std::vector<PartGradient> routes,
                              const Gpu& gpu)
     : gpu_(&gpu), routes_(std::move(routes)), offsets_(routes_.size()) {
-  for_each_part_gradient(problem, [&](const auto&, const core::Strided& destination, std::size_t index) {
-    const RoundParameters sizes = share_sizes(routes_[index], destination, problem.forward);
-    offsets_[index] = workspace_bytes_;
-    workspace_bytes_ += core::round_up<std::size_t>(rows_in(sizes) * sizes.columns * sizeof(float), 16);
-    if (routes_[index].path == GradientPath::RowSums) {
-      sum_ = &loaded_kernel(gpu, sum_shares_entry());
-    } else {
-      round_ = &loaded_kernel(gpu, round_values_entry());
-    }
-  });
+  for_each_part_gradient(
+      problem, [&](const auto&, const core::Strided& destination, std::size_t index) {
+        const RoundParameters sizes = share_sizes(routes_[index], destination, problem.forward);
+        offsets_[index] = workspace_bytes_;
+        workspace_bytes_ +=
+            core::round_up<std::size_t>(rows_in(sizes) * sizes.columns * sizeof(float), 16);
+        if (routes_[index].path == GradientPath::RowSums) {
+          sum_ = &loaded_kernel(gpu, sum_shares_entry());
+        } else {
+          round_ = &loaded_kernel(gpu, round_values_entry());
+        }
+      });
 }
 
-core::Strided PartGradients::shares(const core::BackwardProblem& problem, const core::Strided& destination,
-                                    std::size_t index, std::byte* workspace) const {
+core::Strided PartGradients::shares(const core::BackwardProblem& problem,
+                                    const core::Strided& destination, std::size_t index,
+                                    std::byte* workspace) const {
   const RoundParameters sizes = share_sizes(routes_[index], destination, problem.forward);
   const i64 head_stride = i64{sizes.rows} * sizes.columns;
   return {.data = workspace + offsets_[index],
@@ -62,14 +74,15 @@ core::Strided PartGradients::shares(const core::BackwardProblem& problem, const 
           .column_stride = 1};
 }
 
-PartGradients::Targets PartGradients::begin(const core::BackwardProblem& problem, std::byte* workspace,
-                                            void* stream) const {
+PartGradients::Targets PartGradients::begin(const core::BackwardProblem& problem,
+                                            std::byte* workspace, void* stream) const {
   Targets targets;
   for_each_part_gradient(problem, [&]<class Part>(const Part&, const core::Strided& destination,
                                                   std::size_t index) {
     const PartGradient& route = routes_[index];
     core::Strided& target = route.from_pass ? targets.of_passes.of<Part>() : targets.of_extra_logit;
-    target = route.path == GradientPath::Store ? destination : shares(problem, destination, index, workspace);
+    target = route.path == GradientPath::Store ? destination
+                                               : shares(problem, destination, index, workspace);
     const RoundParameters sizes = sizes_of(destination, problem.forward);
     if (route.path == GradientPath::Add) {
       fill_words(target.data, 0, rows_in(sizes) * sizes.columns, stream);
@@ -80,23 +93,27 @@ PartGradients::Targets PartGradients::begin(const core::BackwardProblem& problem
   return targets;
 }
 
-void PartGradients::finish(const core::BackwardProblem& problem, std::byte* workspace, void* stream) const {
+void PartGradients::finish(const core::BackwardProblem& problem, std::byte* workspace,
+                           void* stream) const {
   const core::AttentionProblem& forward = problem.forward;
-  for_each_part_gradient(problem, [&](const auto&, const core::Strided& destination, std::size_t index) {
-    const PartGradient& route = routes_[index];
-    RoundParameters sizes = sizes_of(destination, forward);
-    sizes.values = shares(problem, destination, index, workspace);
-    if (route.path == GradientPath::Add) {
-      launch_round(*round_, *gpu_, sizes, stream);
-    } else if (route.path == GradientPath::RowSums) {
-      kernels::SumParameters sum = {forward.batch, forward.heads, route.side, sizes.values, destination};
-      if (route.side == kernels::Side::Keys) {
-        sum.target.row_stride = destination.column_stride;
-      }
-      sum_->launch({blocks_for_rows(*gpu_, rows_in(sizes) * sizes.columns), kernels::kRowKernelThreads, stream},
-                   &sum);
-    }
-  });
+  for_each_part_gradient(problem,
+                         [&](const auto&, const core::Strided& destination, std::size_t index) {
+                           const PartGradient& route = routes_[index];
+                           RoundParameters sizes = sizes_of(destination, forward);
+                           sizes.values = shares(problem, destination, index, workspace);
+                           if (route.path == GradientPath::Add) {
+                             launch_round(*round_, *gpu_, sizes, stream);
+                           } else if (route.path == GradientPath::RowSums) {
+                             kernels::SumParameters sum = {forward.batch, forward.heads, route.side,
+                                                           sizes.values, destination};
+                             if (route.side == kernels::Side::Keys) {
+                               sum.target.row_stride = destination.column_stride;
+                             }
+                             sum_->launch({blocks_for_rows(*gpu_, rows_in(sizes) * sizes.columns),
+                                           kernels::kRowKernelThreads, stream},
+                                          &sum);
+                           }
+                         });
 }
 
 void clear_gradients(const core::BackwardProblem& problem, const Gpu& gpu, void* stream) {

@@ -17,7 +17,8 @@ class PartGradients {
     core::Strided of_extra_logit;
   };
 
-  PartGradients(const core::BackwardProblem& problem, std::vector<PartGradient> routes, const Gpu& gpu);
+  PartGradients(const core::BackwardProblem& problem, std::vector<PartGradient> routes,
+                const Gpu& gpu);
 
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_bytes_; }
 
@@ -27,8 +28,9 @@ class PartGradients {
   void finish(const core::BackwardProblem& problem, std::byte* workspace, void* stream) const;
 
  private:
-  [[nodiscard]] core::Strided shares(const core::BackwardProblem& problem, const core::Strided& destination,
-                                     std::size_t index, std::byte* workspace) const;
+  [[nodiscard]] core::Strided shares(const core::BackwardProblem& problem,
+                                     const core::Strided& destination, std::size_t index,
+                                     std::byte* workspace) const;
 
   const Gpu* gpu_;
   std::vector<PartGradient> routes_;

@@ -60,9 +60,12 @@ bool needs_scaling_first(const core::AttentionProblem& problem) {
 kernels::Schedule count_items(kernels::Schedule schedule, const core::AttentionProblem& problem,
                               kernels::Side side, int tile_rows) {
   const core::Batch& batch = problem.batch;
-  const i64 rows = i64{side == kernels::Side::Queries ? batch.q_rows : batch.k_rows} * schedule.pack;
-  const i64 tiles = batch.packed() ? rows / tile_rows + batch.sequences + 1 : ceil_div<i64>(rows, tile_rows);
-  const i64 strips = i64{problem.heads / schedule.head_step} * (batch.packed() ? 1 : batch.sequences);
+  const i64 rows =
+      i64{side == kernels::Side::Queries ? batch.q_rows : batch.k_rows} * schedule.pack;
+  const i64 tiles =
+      batch.packed() ? rows / tile_rows + batch.sequences + 1 : ceil_div<i64>(rows, tile_rows);
+  const i64 strips =
+      i64{problem.heads / schedule.head_step} * (batch.packed() ? 1 : batch.sequences);
   constexpr i64 kMostItems = (i64{1} << 31) - 1;
   if (tiles > 0 && strips > kMostItems / tiles / schedule.splits) {
     problem::fail("the tensors make ", strips, " x ", tiles,
@@ -81,11 +84,8 @@ Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& probl
     // The longest of a packed batch is not known here; a few times the average is a fair guess.
     const i64 bytes = std::max<i64>(streamed_bytes, 1) * (problem.batch.packed() ? 4 : 1);
     const i64 in_l2 = std::max<i64>(hardware.l2_bytes / 3 / bytes, 1) * sharing_strips;
-    const i64 section = std::clamp<i64>(forced.find("section").value_or(in_l2), 1, schedule.strips);
-    // The last section must have enough short tiles to fill in beside its long ones.
-    const i64 to_balance = ceil_div<i64>(3LL * hardware.multiprocessors, schedule.tiles_per_strip);
-    schedule.section_strips = section;
-    schedule.last_section_strips = std::clamp<i64>(std::min(to_balance, section * forced.find("last").value_or(2)), section, schedule.strips);
+    schedule.section_strips =
+        std::clamp<i64>(forced.find("section").value_or(in_l2), 1, schedule.strips);
   }
   const unsigned blocks = std::min<unsigned>(schedule.items(), hardware.multiprocessors);
   return {schedule, blocks, uneven && schedule.items() > blocks};

@@ -60,7 +60,8 @@ bool is_uneven(const core::AttentionProblem& problem);
 // A scale that is not a usual one cannot be folded into exp2.
 bool needs_scaling_first(const core::AttentionProblem& problem);
 
-// Counts the tiles and strips for a schedule whose other fields are set. Throws if they are too many.
+// Counts the tiles and strips for a schedule whose other fields are set. Throws if they are too
+// many.
 kernels::Schedule count_items(kernels::Schedule schedule, const core::AttentionProblem& problem,
                               kernels::Side side, int tile_rows);
 

@@ -33,7 +33,9 @@ core::Features features_of(const KernelRequest& request, core::i64 operand_row_s
     } else if (name == "dropout") {
       features.get<core::Dropout>().seed = aligned_tensor(core::Element::Int64, 0).data;
     } else if (name != "backward") {
-      problem::fail("feature '", name, "' is unknown; expected softcap, alibi, bias, mask, sinks, dropout or backward");
+      problem::fail(
+          "feature '", name,
+          "' is unknown; expected softcap, alibi, bias, mask, sinks, dropout or backward");
     }
   }
   return features;
@@ -75,10 +77,12 @@ std::vector<core::AttentionProblem> sample_problems(const KernelRequest& request
 
 // With the gradients of Q, K and V, in either mode.
 template <class Add>
-void add_backward(const core::AttentionProblem& forward, const problem::Overrides& forced, const Add& add) {
+void add_backward(const core::AttentionProblem& forward, const problem::Overrides& forced,
+                  const Add& add) {
   for (const bool deterministic : {false, true}) {
     const BackwardChoice choice = choose_backward(
-        {forward, forward.out, {}, forward.q, forward.k, forward.v, {}, deterministic}, kH100, forced);
+        {forward, forward.out, {}, forward.q, forward.k, forward.v, {}, deterministic}, kH100,
+        forced);
     add(prepare_queries_entry(forward, choice.reads_vectors));
     for (const BackwardPass& pass : choice.passes) {
       add(pass.kernel);

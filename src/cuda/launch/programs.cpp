@@ -54,33 +54,36 @@ std::string when(bool applies, const Pieces&... pieces) {
 
 // Binding every field by name fails to compile when one is added and forgotten here.
 std::string source_of(const ForwardConfig& config) {
-  const auto& [type, head_dim, value_dim, warpgroups, tile_columns, stages, q_granule, kv_granule, output,
-               packs_heads, scales_first, q_in_registers, takes_turns, skips_rescale] = config;
-  return aggregate("sm90::ForwardConfig", type, head_dim, value_dim, warpgroups, tile_columns, stages,
-                   q_granule, kv_granule, Enumerator{"sm90::OutputPath", static_cast<int>(output)},
-                   packs_heads, scales_first, q_in_registers, takes_turns, skips_rescale);
+  const auto& [type, head_dim, value_dim, warpgroups, tile_columns, stages, q_granule, kv_granule,
+               output, packs_heads, scales_first, q_in_registers, takes_turns, skips_rescale] =
+      config;
+  return aggregate("sm90::ForwardConfig", type, head_dim, value_dim, warpgroups, tile_columns,
+                   stages, q_granule, kv_granule,
+                   Enumerator{"sm90::OutputPath", static_cast<int>(output)}, packs_heads,
+                   scales_first, q_in_registers, takes_turns, skips_rescale);
 }
 
 std::string source_of(const BackwardConfig& config) {
-  const auto& [type, head_dim, value_dim, key_major, differentiates, writes_rows, writes_dv, adds_dq,
-               tile_columns, row_stages, row_value_stages, column_stages, column_value_stages, granule,
-               stores_vectors, scales_first, starts_dv_early] = config;
+  const auto& [type, head_dim, value_dim, key_major, differentiates, writes_rows, writes_dv,
+               adds_dq, tile_columns, row_stages, row_value_stages, column_stages,
+               column_value_stages, granule, stores_vectors, scales_first] = config;
   return aggregate("sm90::BackwardConfig", type, head_dim, value_dim, key_major, differentiates,
                    writes_rows, writes_dv, adds_dq, tile_columns, row_stages, row_value_stages,
-                   column_stages, column_value_stages, granule, stores_vectors, scales_first,
-                   starts_dv_early);
+                   column_stages, column_value_stages, granule, stores_vectors, scales_first);
 }
 
 std::string source_of(const tile::PartConfig& config) {
   const auto& [operand, type, one_query, transposed, gradient, gradient_in_pairs] = config;
-  return aggregate("PartConfig", Enumerator{"OperandPath", static_cast<int>(operand)}, type, one_query,
-                   transposed, Enumerator{"GradientPath", static_cast<int>(gradient)}, gradient_in_pairs);
+  return aggregate("PartConfig", Enumerator{"OperandPath", static_cast<int>(operand)}, type,
+                   one_query, transposed, Enumerator{"GradientPath", static_cast<int>(gradient)},
+                   gradient_in_pairs);
 }
 
 std::string variant_source(const std::vector<PartChoice>& parts, int tile_columns) {
   std::string list;
   for (const auto& [name, config] : parts) {
-    list += join(when(!list.empty(), ", "), "AppliedPart<", name, ", ", source_of(config), ", ", tile_columns, ">");
+    list += join(when(!list.empty(), ", "), "AppliedPart<", name, ", ", source_of(config), ", ",
+                 tile_columns, ">");
   }
   return join("Variant<", list, ">");
 }
@@ -90,10 +93,10 @@ std::string variant_name(const std::vector<PartChoice>& parts) {
   constexpr std::array kGradients = {"", "_dsums", "_dstore", "_dadd"};
   std::string words;
   for (const auto& [name, config] : parts) {
-    words += join("_", name,
-                  when(config.operand != tile::OperandPath::None, "_", word_for(config.type)),
-                  kOperands.at(static_cast<int>(config.operand)), when(config.one_query, "_row"),
-                  kGradients.at(static_cast<int>(config.gradient)), when(config.gradient_in_pairs, "2"));
+    words +=
+        join("_", name, when(config.operand != tile::OperandPath::None, "_", word_for(config.type)),
+             kOperands.at(static_cast<int>(config.operand)), when(config.one_query, "_row"),
+             kGradients.at(static_cast<int>(config.gradient)), when(config.gradient_in_pairs, "2"));
   }
   return words;
 }
@@ -111,33 +114,32 @@ const char* math_for(core::Element type) {
 }  // namespace
 
 jit::Program program_of(const Entry& entry) {
-  const std::string source = join(
-      "#include \"cuda/kernels/", entry.header, "\"\n",
-      "using namespace tilewise::core;\n",
-      "using namespace tilewise::tile;\n",
-      "using namespace tilewise::kernels;\n",
-      "static_assert(sizeof(", entry.parameters, ") == ", entry.parameter_bytes, ");\n",
-      "extern \"C\" __global__ void __launch_bounds__(", entry.threads, ", 1)\n",
-      entry.name, "(const __grid_constant__ ", entry.parameters, " parameters) {\n  ",
-      entry.function, "(parameters);\n}\n");
+  const std::string source =
+      join("#include \"cuda/kernels/", entry.header, "\"\n", "using namespace tilewise::core;\n",
+           "using namespace tilewise::tile;\n", "using namespace tilewise::kernels;\n",
+           "static_assert(sizeof(", entry.parameters, ") == ", entry.parameter_bytes, ");\n",
+           "extern \"C\" __global__ void __launch_bounds__(", entry.threads, ", 1)\n", entry.name,
+           "(const __grid_constant__ ", entry.parameters, " parameters) {\n  ", entry.function,
+           "(parameters);\n}\n");
   return {entry.name, source, device_headers(), "sm_90a"};
 }
 
 std::string name_of(const ForwardKernel& kernel) {
   const ForwardConfig& config = kernel.config;
-  return join("tilewise_forward_", shape_name(config), "_", config.tile_rows(), "x", config.tile_columns,
-              "x", config.stages, when(config.q_granule != tile::kByTma, "_gatherq", config.q_granule),
+  return join("tilewise_forward_", shape_name(config), "_", config.tile_rows(), "x",
+              config.tile_columns, "x", config.stages,
+              when(config.q_granule != tile::kByTma, "_gatherq", config.q_granule),
               when(config.kv_granule != tile::kByTma, "_gatherkv", config.kv_granule),
               when(config.output == OutputPath::Elements, "_scatter"),
-              when(config.output == OutputPath::Splits, "_split"), when(config.packs_heads, "_pack"),
-              when(config.scales_first, "_prescale"), when(config.q_in_registers, "_qreg"),
-              when(config.takes_turns, "_turns"), when(config.skips_rescale, "_skip"),
-              variant_name(kernel.parts));
+              when(config.output == OutputPath::Splits, "_split"),
+              when(config.packs_heads, "_pack"), when(config.scales_first, "_prescale"),
+              when(config.q_in_registers, "_qreg"), when(config.takes_turns, "_turns"),
+              when(config.skips_rescale, "_skip"), variant_name(kernel.parts));
 }
 
 jit::Program program_of(const ForwardKernel& kernel) {
-  return program_of(Entry{name_of(kernel), "sm90/forward.cuh", kernel.config.threads(), "ForwardParameters",
-                          sizeof(kernels::ForwardParameters),
+  return program_of(Entry{name_of(kernel), "sm90/forward.cuh", kernel.config.threads(),
+                          "ForwardParameters", sizeof(kernels::ForwardParameters),
                           join("sm90::forward<", source_of(kernel.config), ", ",
                                variant_source(kernel.parts, kernel.config.tile_columns), ">")});
 }
@@ -145,12 +147,14 @@ jit::Program program_of(const ForwardKernel& kernel) {
 std::string name_of(const BackwardKernel& kernel) {
   const BackwardConfig& config = kernel.config;
   return join("tilewise_backward_", shape_name(config), config.key_major ? "_keys" : "_queries",
-              when(config.differentiates, "_ds"), when(config.writes_rows, config.key_major ? "_dk" : "_dq"),
-              when(config.writes_dv, "_dv"), when(config.adds_dq, "_dq"), "_x", config.tile_columns, "_s",
-              config.row_stages, config.row_value_stages, config.column_stages, config.column_value_stages,
+              when(config.differentiates, "_ds"),
+              when(config.writes_rows, config.key_major ? "_dk" : "_dq"),
+              when(config.writes_dv, "_dv"), when(config.adds_dq, "_dq"), "_x", config.tile_columns,
+              "_s", config.row_stages, config.row_value_stages, config.column_stages,
+              config.column_value_stages,
               when(config.granule != tile::kByTma, "_gather", config.granule),
               when(!config.stores_vectors, "_scatter"), when(config.scales_first, "_prescale"),
-              when(config.starts_dv_early, "_early"), variant_name(kernel.parts));
+              variant_name(kernel.parts));
 }
 
 jit::Program program_of(const BackwardKernel& kernel) {
@@ -163,47 +167,63 @@ jit::Program program_of(const BackwardKernel& kernel) {
 Entry combine_entry(const ForwardKernel& forward) {
   // Splits are joined with no tile at hand, so a part with an operand cannot matter.
   std::vector<PartChoice> parts = forward.parts;
-  std::erase_if(parts, [](const PartChoice& part) { return part.config.operand != tile::OperandPath::None; });
+  std::erase_if(
+      parts, [](const PartChoice& part) { return part.config.operand != tile::OperandPath::None; });
   const core::Element type = forward.config.type;
-  return {join("tilewise_combine_", word_for(type), variant_name(parts)), "merge.cuh",
-          kernels::kRowKernelThreads, "CombineParameters", sizeof(kernels::CombineParameters),
+  return {join("tilewise_combine_", word_for(type), variant_name(parts)),
+          "merge.cuh",
+          kernels::kRowKernelThreads,
+          "CombineParameters",
+          sizeof(kernels::CombineParameters),
           join("combine_splits<", type, ", ", variant_source(parts, 16), ">")};
 }
 
 Entry merge_entry(core::Element type, int capacity) {
-  return {join("tilewise_merge_", word_for(type), "_", capacity), "merge.cuh", kernels::kRowKernelThreads,
+  return {join("tilewise_merge_", word_for(type), "_", capacity),
+          "merge.cuh",
+          kernels::kRowKernelThreads,
           join("MergeParameters<", capacity, ">"),
           sizeof(kernels::MergeParameters<1>) + (capacity - 1) * sizeof(core::Partial),
           join("merge_parts<", type, ", ", math_for(type), ">")};
 }
 
 Entry merge_backward_entry(core::Element type) {
-  return {join("tilewise_merge_backward_", word_for(type)), "merge.cuh", kernels::kRowKernelThreads,
-          "MergeBackwardProblem", sizeof(core::MergeBackwardProblem),
+  return {join("tilewise_merge_backward_", word_for(type)),
+          "merge.cuh",
+          kernels::kRowKernelThreads,
+          "MergeBackwardProblem",
+          sizeof(core::MergeBackwardProblem),
           join("merge_backward<", type, ", ", math_for(type), ">")};
 }
 
 Entry prepare_queries_entry(const core::AttentionProblem& problem, bool reads_vectors) {
   const int value_dim = core::round_up(problem.value_dim, 64);
-  return {join("tilewise_prepare_", word_for(problem.q.type), "_v", value_dim, when(!reads_vectors, "_gather")),
-          "query_tiles.cuh", kernels::kQueryTileThreads, "QueryTileParameters",
+  return {join("tilewise_prepare_", word_for(problem.q.type), "_v", value_dim,
+               when(!reads_vectors, "_gather")),
+          "query_tiles.cuh",
+          kernels::kQueryTileThreads,
+          "QueryTileParameters",
           sizeof(kernels::QueryTileParameters),
           join("prepare_queries<", problem.q.type, ", ", reads_vectors, ", ", value_dim, ">")};
 }
 
 Entry finish_dq_entry(core::Element type, bool stores_vectors) {
-  return {join("tilewise_finish_dq_", word_for(type), when(!stores_vectors, "_scatter")), "query_tiles.cuh",
-          kernels::kQueryTileThreads, "QueryTileParameters", sizeof(kernels::QueryTileParameters),
+  return {join("tilewise_finish_dq_", word_for(type), when(!stores_vectors, "_scatter")),
+          "query_tiles.cuh",
+          kernels::kQueryTileThreads,
+          "QueryTileParameters",
+          sizeof(kernels::QueryTileParameters),
           join("finish_dq<", type, ", ", stores_vectors, ">")};
 }
 
 Entry sum_shares_entry() {
-  return {"tilewise_sum_shares", "reduce.cuh", kernels::kRowKernelThreads, "SumParameters",
+  return {"tilewise_sum_shares",          "reduce.cuh", kernels::kRowKernelThreads, "SumParameters",
           sizeof(kernels::SumParameters), "sum_shares"};
 }
 
 Entry round_values_entry() {
-  return {"tilewise_round_values", "reduce.cuh", kernels::kRowKernelThreads, "RoundParameters",
+  return {"tilewise_round_values",          "reduce.cuh",
+          kernels::kRowKernelThreads,       "RoundParameters",
           sizeof(kernels::RoundParameters), "round_values"};
 }
 

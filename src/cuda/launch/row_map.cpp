@@ -44,8 +44,10 @@ TensorMapShape describe_rows(const core::Strided& tensor, int columns, int tile_
   using Place = tile::RowMapPlace;
   return {.address = tensor.data,
           .rank = 4,
-          .sizes = {static_cast<std::uint64_t>(columns), static_cast<std::uint64_t>(tile_rows), Place::kSteps, Place::kSteps},
-          .stride_bytes = {2 * static_cast<std::uint64_t>(Place::row_stride(tensor)), 1ULL << Place::kFineShift, 1ULL << Place::kCoarseShift},
+          .sizes = {static_cast<std::uint64_t>(columns), static_cast<std::uint64_t>(tile_rows),
+                    Place::kSteps, Place::kSteps},
+          .stride_bytes = {2 * static_cast<std::uint64_t>(Place::row_stride(tensor)),
+                           1ULL << Place::kFineShift, 1ULL << Place::kCoarseShift},
           .box = {tile::kPanelColumns, static_cast<std::uint32_t>(tile_rows), 1, 1}};
 }
 

@@ -26,7 +26,8 @@ TILEWISE_INLINE void tensor_prefetch(const void* map, const int (&at)[4]) {
 
 TILEWISE_INLINE void bulk_load(u32 destination, const void* source, int bytes, Barrier& arrival) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
       "l"(source), "r"(bytes), "r"(shared_address(&arrival))
       : "memory");
 }
@@ -40,8 +41,12 @@ TILEWISE_INLINE void bulk_add(float* destination, u32 source, int bytes) {
 }
 
 // For this thread's bulk additions: until their sources are read, and until they are done.
-TILEWISE_INLINE void wait_for_bulk_reads() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-TILEWISE_INLINE void wait_for_bulk_writes() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+TILEWISE_INLINE void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+TILEWISE_INLINE void wait_for_bulk_writes() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
 
 TILEWISE_INLINE void add_to_global(float* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
@@ -75,12 +80,15 @@ TILEWISE_INLINE void load_shared(u32 (&four)[4], u32 address) {
 }
 
 TILEWISE_INLINE void load_shared(u32 (&two)[2], u32 address) {
-  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(two[0]), "=r"(two[1]) : "r"(address) : "memory");
+  asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+               : "=r"(two[0]), "=r"(two[1])
+               : "r"(address)
+               : "memory");
 }
 
 TILEWISE_INLINE void store_global(void* address, const u32 (&four)[4]) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(four[0]), "r"(four[1]),
-               "r"(four[2]), "r"(four[3]));
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(four[0]),
+               "r"(four[1]), "r"(four[2]), "r"(four[3]));
 }
 
 TILEWISE_INLINE void store_global(void* address, const u32 (&two)[2]) {
@@ -96,9 +104,10 @@ TILEWISE_INLINE void load_matrices(u32* four, u32 row_address) {
 }
 
 TILEWISE_INLINE void store_matrices(u32 row_address, const u32 (&four)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
-               "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3])
+      : "memory");
 }
 
 TILEWISE_INLINE void store_matrices(u32 row_address, const u32 (&two)[2]) {

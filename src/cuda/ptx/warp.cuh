@@ -62,6 +62,8 @@ TILEWISE_INLINE void raise_register_limit() {
 // Programmatic dependent launch: the next kernel may start, and waits for this one's results.
 TILEWISE_INLINE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
-TILEWISE_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TILEWISE_INLINE void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 }  // namespace tilewise::ptx

@@ -8,7 +8,9 @@ namespace tilewise::ptx {
 // Orders earlier register writes before the products that follow.
 TILEWISE_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-TILEWISE_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+TILEWISE_INLINE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 template <int kStillRunning>
 TILEWISE_INLINE void wgmma_wait() {

@@ -8,15 +8,17 @@ namespace tilewise::tile {
 // Negates the weights that are dropped: rounding can then zero them for free, and backward still
 // has their size. `first_row` is this thread's upper row, and both count from the sequence's start.
 template <bool kTransposed, int kColumns>
-TILEWISE_INLINE void negate_dropped(Accumulator<kColumns>& weights, const core::RandomStream& stream,
-                                    u32 threshold, int first_row, int first_column) {
+TILEWISE_INLINE void negate_dropped(Accumulator<kColumns>& weights,
+                                    const core::RandomStream& stream, u32 threshold, int first_row,
+                                    int first_column) {
 #pragma unroll
   for (int element = 0; element < Accumulator<kColumns>::kPerRow; ++element) {
     if (element / 2 % 2 == 1) {
       continue;  // served by the draw for the column eight before
     }
     const u32 column = first_column + fragment_column(ptx::lane(), element);
-    const core::WordPair bits = kTransposed ? stream.draw(column, first_row) : stream.draw(first_row, column);
+    const core::WordPair bits =
+        kTransposed ? stream.draw(column, first_row) : stream.draw(first_row, column);
 #pragma unroll
     for (int query = 0; query < 2; ++query) {
 #pragma unroll

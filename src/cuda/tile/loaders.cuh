@@ -17,8 +17,10 @@ struct RowSpan {
 };
 
 template <class Tile, class Copy>
-TILEWISE_INLINE void for_each_panel(const core::Strided& tensor, const RowSpan& rows, const Copy& copy) {
-  const RowMapPlace place = RowMapPlace::of(tensor, rows.batch, rows.head, rows.first, Tile::kRows - rows.count);
+TILEWISE_INLINE void for_each_panel(const core::Strided& tensor, const RowSpan& rows,
+                                    const Copy& copy) {
+  const RowMapPlace place =
+      RowMapPlace::of(tensor, rows.batch, rows.head, rows.first, Tile::kRows - rows.count);
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     copy(panel, {panel * kPanelColumns, place.row, place.fine, place.coarse});
@@ -41,7 +43,8 @@ template <class Tile>
 TILEWISE_INLINE void prefetch_with_tma(const Tile& /*tile*/, const void* map,
                                        const core::Strided& tensor, const RowSpan& rows) {
   if (ptx::elect_one()) {
-    for_each_panel<Tile>(tensor, rows, [&](int, const int(&at)[4]) { ptx::tensor_prefetch(map, at); });
+    for_each_panel<Tile>(tensor, rows,
+                         [&](int, const int(&at)[4]) { ptx::tensor_prefetch(map, at); });
   }
 }
 
@@ -90,7 +93,8 @@ TILEWISE_INLINE void load_rows(Tile& tile, const void* map, const core::Strided&
 }
 
 // Makes the barrier of the tile loaded next wait for these bytes too.
-TILEWISE_INLINE void load_beside(void* destination, const void* source, int bytes, ptx::Barrier& filled) {
+TILEWISE_INLINE void load_beside(void* destination, const void* source, int bytes,
+                                 ptx::Barrier& filled) {
   if (ptx::elect_one()) {
     filled.expect(bytes);
     ptx::bulk_load(ptx::shared_address(destination), source, bytes, filled);

@@ -12,7 +12,8 @@ namespace tilewise::tile {
 // Copies start on 16 bytes, so they bring this many bytes from before the first one wanted.
 template <PartConfig C>
 TILEWISE_INLINE int overhang(const void* address) {
-  return C.operand == OperandPath::Aligned ? 0 : static_cast<int>(reinterpret_cast<u64>(address) % 16);
+  return C.operand == OperandPath::Aligned ? 0
+                                           : static_cast<int>(reinterpret_cast<u64>(address) % 16);
 }
 
 // kLanes lanes together copy kCount elements, of which only `present` exist.
@@ -50,9 +51,9 @@ class OperandReader<C, kKeys, false> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = C.one_query ? 0 : half;
-      rows_[half] = operand.at<const Value>(rows.batch, rows.head[own],
-                                            rows.sequence.q_start + rows.index[own],
-                                            rows.sequence.k_start);
+      rows_[half] =
+          operand.at<const Value>(rows.batch, rows.head[own],
+                                  rows.sequence.q_start + rows.index[own], rows.sequence.k_start);
     }
     keys_ = rows.sequence.keys;
   }
@@ -73,7 +74,8 @@ class OperandReader<C, kKeys, false> {
     const int column = fragment_column(ptx::lane(), element);
     if constexpr (C.operand == OperandPath::Direct) {
       const int key = first_key + column;
-      return key < keys_ ? to_float<C.type>(__ldg(rows_[half] + key * operand.column_stride)) : 0.0F;
+      return key < keys_ ? to_float<C.type>(__ldg(rows_[half] + key * operand.column_stride))
+                         : 0.0F;
     } else if constexpr (C.operand == OperandPath::Aligned && sizeof(Value) == 2) {
       const u32* pairs = reinterpret_cast<const u32*>(row_in(buffer, half));
       return widen_half_of<C.type>(pairs[element / 2 * 4 + ptx::lane() % 4], element % 2);

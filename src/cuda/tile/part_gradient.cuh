@@ -16,7 +16,8 @@ class GradientWriter {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = (C.transposed ? sequence.k_start : sequence.q_start) + rows.index[half];
-      rows_[half] = target.at<Value>(rows.batch, rows.head[half], row, kSums ? 0 : sequence.k_start);
+      rows_[half] =
+          target.at<Value>(rows.batch, rows.head[half], row, kSums ? 0 : sequence.k_start);
       keys_[half] = !rows.exists[half] ? 0 : kSums ? 1 : sequence.keys;
       sums_[half] = 0;
     }

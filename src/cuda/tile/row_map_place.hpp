@@ -27,7 +27,8 @@ struct RowMapPlace {
 
   TILEWISE_INLINE static constexpr RowMapPlace of(const core::Strided& tensor, int batch, int head,
                                                   int first_row, int missing_rows) {
-    const core::i64 start = tensor.index(batch, head) + (first_row - missing_rows) * row_stride(tensor);
+    const core::i64 start =
+        tensor.index(batch, head) + (first_row - missing_rows) * row_stride(tensor);
     const auto bytes = static_cast<core::u64>(2 * start);
     return {missing_rows, static_cast<int>((bytes >> kFineShift) % kSteps),
             static_cast<int>(bytes >> kCoarseShift)};

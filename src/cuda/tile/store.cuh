@@ -51,7 +51,8 @@ TILEWISE_INLINE void store_row_in_elements(Accumulator<kColumns>& source, int ha
 }
 
 template <Element kType, int kColumns>
-TILEWISE_INLINE void store_row_in_pairs(Accumulator<kColumns>& source, int half, u16* row, int columns) {
+TILEWISE_INLINE void store_row_in_pairs(Accumulator<kColumns>& source, int half, u16* row,
+                                        int columns) {
 #pragma unroll
   for (int element = 0; element < Accumulator<kColumns>::kPerRow; element += 2) {
     const int column = fragment_column(ptx::lane(), element);
@@ -85,12 +86,14 @@ TILEWISE_INLINE void reclaim_slice() {
 }
 
 template <int kColumns>
-TILEWISE_INLINE void add_slice_to_global(const Accumulator<kColumns>& source, float* slice, u8* scratch) {
+TILEWISE_INLINE void add_slice_to_global(const Accumulator<kColumns>& source, float* slice,
+                                         u8* scratch) {
   reclaim_slice();
 #pragma unroll
   for (int block = 0; block < kColumns / 8; ++block) {
     const float* four = &source.values[4 * block];
-    reinterpret_cast<float4*>(scratch)[32 * block + ptx::lane()] = {four[0], four[1], four[2], four[3]};
+    reinterpret_cast<float4*>(scratch)[32 * block + ptx::lane()] = {four[0], four[1], four[2],
+                                                                    four[3]};
   }
   ptx::fence_async_proxy();
   __syncwarp();

@@ -98,7 +98,8 @@ struct RegisterTile {
     for (int index = 0; index < kColumns / 4; ++index) {
       const float low = source.values[2 * index];
       const float high = source.values[2 * index + 1];
-      pairs[index] = kZeroesNegatives ? ptx::pack_positive<kElement>(low, high) : ptx::pack<kElement>(low, high);
+      pairs[index] = kZeroesNegatives ? ptx::pack_positive<kElement>(low, high)
+                                      : ptx::pack<kElement>(low, high);
     }
   }
 

@@ -160,7 +160,8 @@ struct Variant : Applied... {
   template <class Scores>
   TILEWISE_INLINE void apply(const core::Features& features, const u8* buffer, Scores& scores,
                              int first_column) {
-    ((Applied::apply(features, buffer, scores, first_column), buffer += Applied::kBufferBytes), ...);
+    ((Applied::apply(features, buffer, scores, first_column), buffer += Applied::kBufferBytes),
+     ...);
   }
 
   // Negates the weights that are dropped; the others are still to be multiplied by `gain`.
@@ -197,10 +198,12 @@ struct Variant : Applied... {
 
  private:
   template <class First, class... Later, class Scores>
-  TILEWISE_INLINE void backpropagate_through(const core::Features& features, const Gradients& targets,
-                                             const u8* buffer, Scores& gradients, int first_column) {
+  TILEWISE_INLINE void backpropagate_through(const core::Features& features,
+                                             const Gradients& targets, const u8* buffer,
+                                             Scores& gradients, int first_column) {
     if constexpr (sizeof...(Later) > 0) {
-      backpropagate_through<Later...>(features, targets, buffer + First::kBufferBytes, gradients, first_column);
+      backpropagate_through<Later...>(features, targets, buffer + First::kBufferBytes, gradients,
+                                      first_column);
     }
     First::backpropagate(features, targets, buffer, gradients, first_column);
   }

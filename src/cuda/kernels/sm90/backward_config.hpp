@@ -35,7 +35,6 @@ struct BackwardConfig {
   int granule = tile::kByTma;
   bool stores_vectors = true;
   bool scales_first = false;
-  bool starts_dv_early = false;  // before dS, which needs registers for P in both precisions
 
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_bytes() const {
     return row_stages * tile::tile_bytes(kRows, head_dim) +

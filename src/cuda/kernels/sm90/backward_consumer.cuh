@@ -76,7 +76,8 @@ class BackwardConsumer {
     fetch_operands(walk_.tiles.begin);
   }
 
-  [[nodiscard]] TILEWISE_INLINE core::Range visible_from(const tile::ThreadRows& rows, int half) const {
+  [[nodiscard]] TILEWISE_INLINE core::Range visible_from(const tile::ThreadRows& rows,
+                                                         int half) const {
     const int index = rows.index[half];
     if constexpr (C.key_major) {
       const bool exists = rows.exists[half] && index < rows.sequence.keys;
@@ -107,16 +108,11 @@ class BackwardConsumer {
     tile::await<C.differentiates ? 1 : 0>(weights);
     rebuild_weights(weights, tile);
 
-    constexpr bool kEarly = C.writes_dv && (C.starts_dv_early || !C.differentiates);
-    if constexpr (kEarly) {
-      start_dv(weights);
-    } else {
-      weights.pin();
-      columns_.hold_back_waits();
-    }
     Rounded rounded;
     if constexpr (C.differentiates) {
-      tile::await<kEarly ? 1 : 0>(gradients);
+      weights.pin();
+      columns_.hold_back_waits();
+      tile::await<0>(gradients);
       row_values_.release_if(is_last);
       if constexpr (!C.writes_dv) {
         column_values_.release();
@@ -126,11 +122,15 @@ class BackwardConsumer {
       rounded.pin();
     }
     fetch_operands(tile + 1);
+    accumulate(weights, rounded, tile);
+  }
 
+  // dV's product covers the wait for the other warpgroup's dS, and dK's covers the store of dQ.
+  TILEWISE_INLINE void accumulate(const Scores& weights, const Rounded& gradients, int tile) {
     if constexpr (C.adds_dq) {
-      share(rounded);
+      share(gradients);
     }
-    if constexpr (C.writes_dv && !kEarly) {
+    if constexpr (C.writes_dv) {
       start_dv(weights);
     }
     tile::Accumulator<tile::kPanelColumns> dq;
@@ -138,7 +138,7 @@ class BackwardConsumer {
       start_dq(dq);
     }
     if constexpr (C.writes_rows) {
-      tile::start_adding_product(row_gradient_, rounded, columns());
+      tile::start_adding_product(row_gradient_, gradients, columns());
     }
     if constexpr (C.writes_dv) {
       tile::await<int{C.adds_dq} + int{C.writes_rows}>(dv_);
@@ -147,7 +147,8 @@ class BackwardConsumer {
     if constexpr (C.adds_dq) {
       tile::await<C.writes_rows ? 1 : 0>(dq);
       exchange_.release();
-      add_to_dq_sums(dq, tile);
+      tile::add_slice_to_global(dq, parameters_.tiles.slice_of(first_query_tile_ + tile, warp_),
+                                shared_.scratch(warp_));
     }
     tile::await<0>(row_gradient_);
     columns_.release();
@@ -173,7 +174,8 @@ class BackwardConsumer {
       log2_scale = tile::kLog2E;
     }
     scores.for_each([&](float& score, int half, int element) {
-      score = ptx::exp2_approx(fmaf(score, log2_scale, -queries_.at(staged, kOffset, half, element)));
+      score =
+          ptx::exp2_approx(fmaf(score, log2_scale, -queries_.at(staged, kOffset, half, element)));
     });
     variant_.drop(problem_.features, scores, tile * C.tile_columns);
   }
@@ -191,8 +193,8 @@ class BackwardConsumer {
         gradient = weight * (gradient - delta);
       }
     });
-    variant_.backpropagate(problem_.features, parameters_.targets, shared_.operands(warp_), gradients,
-                           tile * C.tile_columns);
+    variant_.backpropagate(problem_.features, parameters_.targets, shared_.operands(warp_),
+                           gradients, tile * C.tile_columns);
   }
 
   TILEWISE_INLINE void start_dv(const Scores& weights) {
@@ -216,12 +218,8 @@ class BackwardConsumer {
     constexpr bool kCutsQueries = C.tile_columns == 2 * tile::kPanelColumns;
     exchange_.wait_until_filled();
     tile::start_product_of_panels<C.kWarpgroups>(dq, shared_.gradients(), kCutsQueries ? group_ : 0,
-                                                 shared_.rows(rows_.stage()), kCutsQueries ? 0 : group_);
-  }
-
-  TILEWISE_INLINE void add_to_dq_sums(tile::Accumulator<tile::kPanelColumns>& dq, int tile) {
-    tile::add_slice_to_global(dq, parameters_.tiles.slice_of(first_query_tile_ + tile, warp_),
-                              shared_.scratch(warp_));
+                                                 shared_.rows(rows_.stage()),
+                                                 kCutsQueries ? 0 : group_);
   }
 
   TILEWISE_INLINE void write_gradients(const Work& work) {
@@ -256,7 +254,8 @@ class BackwardConsumer {
     gradient.clear_rows(is_blind);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = (C.key_major ? rows.sequence.k_start : rows.sequence.q_start) + rows.index[half];
+      const int row =
+          (C.key_major ? rows.sequence.k_start : rows.sequence.q_start) + rows.index[half];
       tile::store_row<C.type, C.stores_vectors, C.scratch_bytes()>(
           gradient, half, target.at<core::u16>(rows.batch, rows.head[half], row),
           rows.exists[half] ? columns : 0, target.column_stride, shared_.scratch(warp_));

@@ -66,7 +66,8 @@ class BackwardProducer {
     tile::Cursor<C.column_value_stages> stages(shared_.books().column_values);
     for_each_announced(shared_.books().work, [&](const Work& work) {
       for_each_column_tile(work, stages, [&](const tile::RowSpan& span, int) {
-        tile::load_rows<C.granule>(shared_.column_values(stages.stage()), &parameters_.column_value_map,
+        tile::load_rows<C.granule>(shared_.column_values(stages.stage()),
+                                   &parameters_.column_value_map,
                                    C.key_major ? parameters_.problem.d_out : problem_.v, span,
                                    problem_.value_dim, stages.filled());
       });
@@ -102,7 +103,8 @@ class BackwardProducer {
         // A buffer may be free only just before it is needed, so bring its rows near early.
 #pragma unroll 1
         for (int group = 0; group < C.kWarpgroups; ++group) {
-          tile::prefetch_with_tma(*shared_.rows(0), &parameters_.row_map, rows, row_span(work, group));
+          tile::prefetch_with_tma(*shared_.rows(0), &parameters_.row_map, rows,
+                                  row_span(work, group));
           if constexpr (C.differentiates) {
             tile::prefetch_with_tma(*shared_.row_values(0), &parameters_.row_value_map, values,
                                     row_span(work, group));
@@ -120,7 +122,8 @@ class BackwardProducer {
 
   template <class Cursor, class Tile>
   TILEWISE_INLINE void load_row_tiles(const Work& work, Cursor& stages, Tile* tiles,
-                                      const TensorMap& map, const core::Strided& tensor, int columns) {
+                                      const TensorMap& map, const core::Strided& tensor,
+                                      int columns) {
     stages.wait_until_empty();
 #pragma unroll 1
     for (int group = 0; group < C.kWarpgroups; ++group) {

@@ -53,17 +53,23 @@ class BackwardShared {
     return at<float>(kArrays) + stage * kQueryArrays * C.tile_columns;
   }
 
-  TILEWISE_INLINE core::u8* scratch(int warp) const { return memory_ + kScratch + warp * C.scratch_bytes(); }
-  TILEWISE_INLINE core::u8* operands(int warp) const { return memory_ + kOperands + warp * kOperandBytes; }
+  TILEWISE_INLINE core::u8* scratch(int warp) const {
+    return memory_ + kScratch + warp * C.scratch_bytes();
+  }
+  TILEWISE_INLINE core::u8* operands(int warp) const {
+    return memory_ + kOperands + warp * kOperandBytes;
+  }
   TILEWISE_INLINE Bookkeeping& books() const { return *at<Bookkeeping>(kBooks); }
 
  private:
   static constexpr int kRowValues = C.row_stages * C.kWarpgroups * sizeof(RowTile);
   static constexpr int kColumns =
-      kRowValues + (C.differentiates ? C.row_value_stages * C.kWarpgroups * sizeof(RowValueTile) : 0);
+      kRowValues +
+      (C.differentiates ? C.row_value_stages * C.kWarpgroups * sizeof(RowValueTile) : 0);
   static constexpr int kColumnValues = kColumns + C.column_stages * sizeof(ColumnTile);
   static constexpr int kGradients = kColumnValues + C.column_value_stages * sizeof(ColumnValueTile);
-  static constexpr int kScratch = kGradients + (C.adds_dq ? C.kWarpgroups * sizeof(GradientTile) : 0);
+  static constexpr int kScratch =
+      kGradients + (C.adds_dq ? C.kWarpgroups * sizeof(GradientTile) : 0);
   static constexpr int kOperands = kScratch + C.kWarps * C.scratch_bytes();
   static constexpr int kArrays = kOperands + C.kWarps * kOperandBytes;
   static constexpr int kBooks = kArrays + C.small_bytes() - kBookkeepingBytes;

@@ -17,7 +17,7 @@ struct ForwardConfig {
   core::Element type = core::Element::BFloat16;
   int head_dim = 0;  // both rounded up to 16
   int value_dim = 0;
-  int warpgroups = 0;  // of consumers; each takes 64 rows
+  int warpgroups = 0;    // of consumers; each takes 64 rows
   int tile_columns = 0;  // keys
   int stages = 0;
   int q_granule = tile::kByTma;
@@ -37,7 +37,8 @@ struct ForwardConfig {
 
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_bytes() const {
     return tile::tile_bytes(tile_rows(), head_dim) +
-           stages * (tile::tile_bytes(tile_columns, head_dim) + tile::tile_bytes(tile_columns, value_dim));
+           stages * (tile::tile_bytes(tile_columns, head_dim) +
+                     tile::tile_bytes(tile_columns, value_dim));
   }
 
   // For one warp's output. The widest tiles leave room only for the smaller size.

@@ -145,8 +145,7 @@ class ForwardConsumer {
 
   TILEWISE_INLINE void end_work(const tile::OnlineSoftmax& softmax) {
     const Work& work = shared_.work.slots[slots_.stage()];
-    const tile::RowStatistics statistics[2] = {softmax.statistics(0),
-                                               softmax.statistics(1)};
+    const tile::RowStatistics statistics[2] = {softmax.statistics(0), softmax.statistics(1)};
     write_rows<C, Variant>(parameters_, rows_of(work), work.split, statistics, output_,
                            shared_.per_warp[warp_]);
     __syncwarp();

@@ -71,7 +71,8 @@ class ForwardProducer {
     for (; first < end; first += C.tile_columns, stages.advance()) {
       const tile::RowSpan rows = {batch, head, first, min(sequence_end - first, C.tile_columns)};
       stages.wait_until_empty();
-      tile::load_rows<C.kv_granule>(tiles[stages.stage()], &map, tensor, rows, columns, stages.filled());
+      tile::load_rows<C.kv_granule>(tiles[stages.stage()], &map, tensor, rows, columns,
+                                    stages.filled());
     }
   }
 

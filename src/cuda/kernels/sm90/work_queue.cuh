@@ -1,4 +1,5 @@
-// How a persistent block shares out its work: one warp claims items, and announces each to the rest.
+// How a persistent block shares out its work: one warp claims items, and announces each to the
+// rest.
 #pragma once
 
 #include "cuda/kernels/schedule.hpp"
@@ -81,7 +82,8 @@ TILEWISE_INLINE void specialise_warps(const Producer& produce, const Consumer& c
   } else {
     if constexpr (kConsumers > 1) {
       constexpr int kAtLaunch = 512 / (kConsumers + 1) / 8 * 8;
-      ptx::raise_register_limit<kAtLaunch + (kAtLaunch - kProducerRegisters) / kConsumers / 8 * 8>();
+      ptx::raise_register_limit<kAtLaunch +
+                                (kAtLaunch - kProducerRegisters) / kConsumers / 8 * 8>();
     }
     consume(warp - 4);
   }

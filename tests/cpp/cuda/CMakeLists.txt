@@ -1,0 +1,3 @@
+# The GPU back end's arithmetic and planning, which need no GPU.
+tilewise_add_test(cuda_test layout_test.cpp planning_test.cpp schedule_test.cpp)
+target_compile_options(cuda_test PRIVATE -O0)

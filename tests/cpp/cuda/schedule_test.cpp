@@ -1,0 +1,171 @@
+// By brute force: over all items, every row is written once and every visible pair visited once.
+#include "cuda/kernels/schedule.hpp"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <random>
+#include <tuple>
+#include <vector>
+
+#include "cuda/launch/planning.hpp"
+
+namespace tilewise::kernels {
+namespace {
+
+constexpr int kTileRows = 8;
+constexpr int kTileColumns = 4;
+
+// (sequence, head, query, key); the last is -1 for a row by itself.
+using Counts = std::map<std::tuple<int, int, int, int>, int>;
+
+class RandomProblem {
+ public:
+  explicit RandomProblem(unsigned seed) : random_(seed) {
+    const int sequences = draw(1, 4);
+    problem.kv_heads = draw(1, 2);
+    problem.heads = problem.kv_heads * draw(1, 3);
+    problem.band = {draw(0, 1) == 0 ? core::kMaxLength : draw(0, 9),
+                    draw(0, 1) == 0 ? core::kMaxLength : draw(0, 3), draw(0, 1) == 0};
+    problem.batch = {sequences, draw(1, 20), draw(0, 20), {}, {}, {}};
+    for (int index = 0; index < sequences; ++index) {
+      q_offsets_.push_back(q_offsets_.back() + draw(0, 20));
+      k_offsets_.push_back(k_offsets_.back() + draw(0, 20));
+      key_lengths_.push_back(draw(0, 20));
+    }
+    if (draw(0, 1) == 0) {
+      problem.batch = {sequences,
+                       q_offsets_.back() + draw(1, 9),
+                       k_offsets_.back() + draw(0, 9),
+                       {q_offsets_.data(), 1},
+                       {k_offsets_.data(), 1},
+                       {}};
+    }
+    if (draw(0, 1) == 0) {
+      problem.batch.key_lengths = {key_lengths_.data(), 1};
+    }
+  }
+
+  int draw(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
+
+  [[nodiscard]] bool is_visible(const core::Sequence& sequence, int query, int key) const {
+    const core::Band& band = problem.band;
+    const int distance = key - query - (band.top_left ? 0 : sequence.keys - sequence.queries);
+    return query < sequence.queries && key < sequence.keys && -band.left <= distance &&
+           distance <= band.right;
+  }
+
+  [[nodiscard]] Counts visible_pairs() const {
+    Counts pairs;
+    for (int index = 0; index < problem.batch.sequences * problem.heads; ++index) {
+      const core::Sequence sequence = problem.batch.sequence(index / problem.heads);
+      for (int pair = 0; pair < sequence.queries * sequence.keys; ++pair) {
+        if (is_visible(sequence, pair / sequence.keys, pair % sequence.keys)) {
+          pairs[{index / problem.heads, index % problem.heads, pair / sequence.keys,
+                 pair % sequence.keys}] = 1;
+        }
+      }
+    }
+    return pairs;
+  }
+
+  core::AttentionProblem problem;
+
+ private:
+  std::mt19937 random_;
+  std::vector<int> q_offsets_ = {0};
+  std::vector<int> k_offsets_ = {0};
+  std::vector<int> key_lengths_;
+};
+
+struct Tally {
+  Counts rows;
+  Counts pairs;
+};
+
+template <Side kSide>
+void visit_row(const RandomProblem& random, const Work& work, int head, int index, Tally& tally) {
+  const bool of_queries = kSide == Side::Queries;
+  const int start = of_queries ? work.sequence.q_start : work.sequence.k_start;
+  ++tally.rows[{random.problem.batch.packed() ? 0 : work.batch, head, start + index, -1}];
+  for (int column = work.walk.tiles.begin * kTileColumns;
+       column < work.walk.tiles.end * kTileColumns; ++column) {
+    const int query = of_queries ? index : column;
+    const int key = of_queries ? column : index;
+    // A full tile is not masked, so all of it counts, rightly or not.
+    if (!work.walk.partial(column / kTileColumns) || random.is_visible(work.sequence, query, key)) {
+      ++tally.pairs[{work.batch, head, query, key}];
+    }
+  }
+}
+
+template <Side kSide>
+void expect_exact_cover(RandomProblem& random, Schedule schedule) {
+  const core::AttentionProblem& problem = random.problem;
+  schedule = cuda::count_items(schedule, problem, kSide, kTileRows);
+  schedule.section_strips = random.draw(1, static_cast<int>(schedule.strips));
+  const unsigned turns = schedule.serial_batches * schedule.serial_heads;
+  const int members = kSide == Side::Keys ? schedule.head_step : 1;
+
+  Tally tally;
+  for (unsigned step = 0; step < schedule.items() * turns; ++step) {
+    Work work;
+    if (!schedule.locate<kSide>(problem, step / turns, kTileRows, work, step % turns)) {
+      continue;
+    }
+    work.walk = schedule.walk<kSide>(problem.band, work, kTileRows, kTileColumns);
+    for (int row = work.first_row; row < std::min(work.first_row + kTileRows, work.rows); ++row) {
+      for (int member = 0; member < members; ++member) {
+        visit_row<kSide>(random, work, work.head + member + row % schedule.pack,
+                         row / schedule.pack, tally);
+      }
+    }
+  }
+
+  const core::Batch& batch = problem.batch;
+  const int rows = (batch.packed() ? 1 : batch.sequences) * problem.heads *
+                   (kSide == Side::Queries ? batch.q_rows : batch.k_rows);
+  EXPECT_EQ(std::ssize(tally.rows), rows);
+  EXPECT_TRUE(std::ranges::all_of(tally.rows,
+                                  [&](const auto& row) { return row.second == schedule.splits; }));
+  EXPECT_TRUE(tally.pairs == random.visible_pairs());
+}
+
+class ScheduleTest : public testing::Test {
+ protected:
+  template <class Check>
+  static void for_many_problems(const Check& check) {
+    for (unsigned seed = 0; seed < 150; ++seed) {
+      SCOPED_TRACE(seed);
+      RandomProblem random(seed);
+      check(random, random.problem);
+    }
+  }
+};
+
+TEST_F(ScheduleTest, QueryTilesWithPackedHeadsAndSplits) {
+  for_many_problems([](RandomProblem& random, const core::AttentionProblem& problem) {
+    const int pack = random.draw(0, 1) == 0 ? 1 : problem.group_size();
+    expect_exact_cover<Side::Queries>(
+        random, {.head_step = pack, .pack = pack, .splits = random.draw(1, 3)});
+  });
+}
+
+TEST_F(ScheduleTest, QueryTilesTakenInTurn) {
+  for_many_problems([](RandomProblem& random, const core::AttentionProblem& problem) {
+    const int heads = random.draw(0, 1) == 0 ? 1 : problem.heads;
+    const int batches =
+        problem.batch.packed() || random.draw(0, 1) == 0 ? 1 : problem.batch.sequences;
+    expect_exact_cover<Side::Queries>(
+        random, {.head_step = heads, .serial_batches = batches, .serial_heads = heads});
+  });
+}
+
+TEST_F(ScheduleTest, KeyTiles) {
+  for_many_problems([](RandomProblem& random, const core::AttentionProblem& problem) {
+    expect_exact_cover<Side::Keys>(random, {.head_step = problem.group_size()});
+  });
+}
+
+}  // namespace
+}  // namespace tilewise::kernels
