@@ -80,21 +80,11 @@ def _writable_cache() -> Path:
     return folder
 
 
-def _store(kernels: _core.KernelSet, name: str) -> _core.CompiledKernel:
-    kernel = _core.precompile(kernels, name)
-    if not kernel.from_cache and not _core.precompile(kernels, name).from_cache:
-        raise CommandError(
-            f"the cache {_core.cache_folder()} did not keep {name}; "
-            "it must have room, and be yours and writable by no one else"
-        )
-    return kernel
-
-
 def _compile(kernels: dict[str, _core.KernelSet]) -> int:
     """Returns how many were in the cache already."""
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        jobs = [pool.submit(_store, members, name) for name, members in kernels.items()]
+        jobs = [pool.submit(_core.precompile, members, name) for name, members in kernels.items()]
         with terminal.progress() as progress:
             task = progress.add_task("compiling", total=len(jobs))
             for job in as_completed(jobs):

@@ -12,23 +12,20 @@ TILEWISE_INLINE void negate_dropped(Accumulator<kColumns>& weights,
                                     const core::RandomStream& stream, u32 threshold, int first_row,
                                     int first_column) {
 #pragma unroll
-  for (int element = 0; element < Accumulator<kColumns>::kPerRow; ++element) {
-    if (element / 2 % 2 == 1) {
-      continue;  // served by the draw for the column eight before
-    }
+  for (int draw = 0; draw < Accumulator<kColumns>::kPerRow / 2; ++draw) {
+    // It also serves the element two further on, whose column is eight further on.
+    const int element = draw / 2 * 4 + draw % 2;
     const u32 column = first_column + fragment_column(ptx::lane(), element);
     const core::WordPair bits =
         kTransposed ? stream.draw(column, first_row) : stream.draw(first_row, column);
+    const u32 leading[2][2] = {{bits.first << 16, bits.first}, {bits.second << 16, bits.second}};
 #pragma unroll
-    for (int query = 0; query < 2; ++query) {
-#pragma unroll
-      for (int key = 0; key < 2; ++key) {
-        const u32 word = query == 0 ? bits.first : bits.second;
-        const bool is_kept = (key == 0 ? word << 16 : word) >= threshold << 16;
-        float& weight = kTransposed ? weights.at(key, element + 2 * query)
-                                    : weights.at(query, element + 2 * key);
-        weight = is_kept ? weight : -weight;
-      }
+    for (int corner = 0; corner < 4; ++corner) {
+      const int query = corner / 2;
+      const int key = corner % 2;
+      float& weight =
+          kTransposed ? weights.at(key, element + 2 * query) : weights.at(query, element + 2 * key);
+      weight = leading[query][key] >= threshold << 16 ? weight : -weight;
     }
   }
 }

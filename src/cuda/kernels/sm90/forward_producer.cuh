@@ -118,7 +118,7 @@ class ForwardProducer {
       tile::load_with_tma(shared_.q[group], &parameters_.q_map, problem_.q, rows, filled);
     } else {
       const core::Strided& q = problem_.q;
-      const core::u16* start = q.at<const core::u16>(work.batch, work.head, work.sequence.q_start);
+      const auto* start = q.at<const core::u16>(work.batch, work.head, work.sequence.q_start);
       const u32 first = rows.first - work.sequence.q_start;
       const auto row_address = [&](int row) {
         return start + q.index(0, (first + row) % pack(), (first + row) / pack());

@@ -46,14 +46,14 @@ class QueryValues<true, kColumns> {
  public:
   [[nodiscard]] TILEWISE_INLINE float at(const float* staged, QueryArray array, int /*half*/,
                                          int element) const {
-    const float2* pairs = reinterpret_cast<const float2*>(staged + array * kColumns);
+    const auto* pairs = reinterpret_cast<const float2*>(staged + array * kColumns);
     const float2 pair = pairs[element / 2 * 4 + ptx::lane() % 4];
     return element % 2 == 0 ? pair.x : pair.y;
   }
 
   [[nodiscard]] TILEWISE_INLINE bool any_is_huge(const float* staged) const {
     static_assert(kColumns <= 128);
-    const uint4* quads = reinterpret_cast<const uint4*>(staged + kExact * kColumns);
+    const auto* quads = reinterpret_cast<const uint4*>(staged + kExact * kColumns);
     const uint4 bits = quads[min(ptx::lane(), kColumns / 4 - 1)];
     return ptx::any_lane((bits.x | bits.y | bits.z | bits.w) != 0);
   }
