@@ -78,7 +78,8 @@ class AttentionPlan {
 
   /// Computes attention for tensors with the planned shapes, strides, types and device.
   /// On a GPU it only launches: it allocates nothing, does not wait, and can be captured in a
-  /// graph.
+  /// graph. Only
+  /// tensors aligned otherwise than the planned ones may make it compile another kernel.
   void run(const AttentionTensors& tensors, const Execution& execution = {}) const;
 
  private:

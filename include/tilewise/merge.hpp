@@ -18,7 +18,8 @@ struct PartialResult {
 void merge(std::span<const PartialResult> parts, const PartialResult& result,
            const Execution& execution = {});
 
-/// Writes the gradients of one of the parts that were merged into `result`.
+/// Writes the gradients of one of the parts that were merged into `result`. Its weight is
+/// exp(its LSE - the result's), which in Float32 is good to about |LSE| * 6e-8.
 void merge_backward(const PartialResult& part, const PartialResult& result,
                     const PartialResult& d_result, const PartialResult& d_part,
                     const Execution& execution = {});

@@ -39,6 +39,9 @@ struct Batch {
 
   [[nodiscard]] TILEWISE_INLINE bool packed() const { return q_offsets.data != nullptr; }
 
+  // The size of the tensors' batch dimension.
+  [[nodiscard]] TILEWISE_INLINE int slabs() const { return packed() ? 1 : sequences; }
+
   // Stays inside the tensors whatever the arrays hold: on a GPU nobody has checked them.
   [[nodiscard]] TILEWISE_INLINE Sequence sequence(int index) const {
     Sequence found{0, q_rows, 0, k_rows};

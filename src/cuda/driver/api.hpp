@@ -27,7 +27,7 @@ enum class DeviceAttribute : unsigned {
 };
 enum class FunctionAttribute : unsigned { MaxDynamicSharedBytes = 8 };
 enum class CaptureMode : unsigned { Global = 0, Relaxed = 2 };
-enum class LaunchAttributeId : unsigned { Ignore = 0, ClusterShape = 4, OverlapsPrevious = 6 };
+enum class LaunchAttributeId : unsigned { Ignore = 0, OverlapsPrevious = 6 };
 
 enum class TensorElement : unsigned { U8 = 0, U16 = 1, U32 = 2, U64 = 4 };
 enum class TensorInterleave : unsigned { None = 0 };

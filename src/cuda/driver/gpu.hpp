@@ -59,7 +59,6 @@ struct Launch {
   unsigned threads = 0;
   void* stream = nullptr;
   bool overlaps_previous = false;  // programmatic dependent launch
-  unsigned cluster_blocks = 1;
 };
 
 // A kernel that takes one struct by value. Its code stays loaded for the life of the process,

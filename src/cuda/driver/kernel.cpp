@@ -1,4 +1,3 @@
-#include <array>
 #include <string>
 
 #include <tilewise/error.hpp>
@@ -34,20 +33,13 @@ void Kernel::launch(const Launch& launch, const void* parameter_block) const {
     return;
   }
 
-  std::array<api::LaunchAttribute, 2> attributes;
-  unsigned count = 0;
-  if (launch.overlaps_previous) {
-    attributes[count++] = {api::LaunchAttributeId::OverlapsPrevious, {1}};
-  }
-  if (launch.cluster_blocks > 1) {
-    attributes[count++] = {api::LaunchAttributeId::ClusterShape, {launch.cluster_blocks, 1, 1}};
-  }
+  api::LaunchAttribute overlap = {api::LaunchAttributeId::OverlapsPrevious, {1}};
   const api::LaunchConfig config = {.grid = {launch.blocks, 1, 1},
                                     .block = {launch.threads, 1, 1},
                                     .shared_bytes = static_cast<unsigned>(shared_bytes_),
                                     .stream = launch.stream,
-                                    .attributes = attributes.data(),
-                                    .attribute_count = count};
+                                    .attributes = &overlap,
+                                    .attribute_count = launch.overlaps_previous ? 1U : 0U};
   void* parameter = const_cast<void*>(parameter_block);  // the driver only reads it
   const api::Result result = driver().cuLaunchKernelEx(&config, function_, &parameter, nullptr);
   if (result != api::kSuccess) {

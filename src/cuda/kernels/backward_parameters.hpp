@@ -11,9 +11,17 @@ enum QueryArray : core::u8 {
   // huge; `offset` is +inf for a query that does not exist or sees no key.
   kOffset,
   kExact,
-  kDelta,  // sum(dO * O) - dLSE
+  kDelta,  // sum(dO * O) - dLSE; without the sum for a one-hot query
   kQueryArrays,
 };
+
+TILEWISE_INLINE constexpr bool sees_nothing(float offset) { return offset > 3e38F; }
+
+// One key has all of a huge row's weight, so its dP and sum(dO * O) are equal. Both are left out:
+// they would differ by a rounding error, which the scale and K could make as huge as the scores.
+TILEWISE_INLINE constexpr bool is_one_hot(float offset, float exact) {
+  return offset == 0 && exact != 0;
+}
 
 // Each sequence's queries are padded to whole tiles, so that no copy needs bounds.
 struct QueryTiles {

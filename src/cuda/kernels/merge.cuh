@@ -65,7 +65,7 @@ TILEWISE_INLINE void write_joined(const core::RowStatistics<Math>& joint, int pa
 template <Element kType, class Variant>
 TILEWISE_INLINE void combine_splits(const CombineParameters& parameters) {
   const core::AttentionProblem& problem = parameters.problem;
-  const int batches = problem.batch.packed() ? 1 : problem.batch.sequences;
+  const int batches = problem.batch.slabs();
   ptx::wait_for_previous_kernel();
   for_each_row(batches, problem.heads, problem.batch.q_rows, [&](i64 index, const RowPlace& place) {
     const i64 first = index * parameters.splits;

@@ -54,8 +54,8 @@ TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const
       const bool is_huge = tile::is_huge(state.max);
       values[kOffset] = (is_huge ? 0 : state.max * tile::kLog2E) + log2f(state.sum);
       values[kExact] = is_huge ? state.max : 0;
-      values[kDelta] =
-          dot - (d_lse.data == nullptr ? 0 : *d_lse.at<float>(work.batch, work.head, row));
+      values[kDelta] = (is_one_hot(values[kOffset], values[kExact]) ? 0 : dot) -
+                       (d_lse.data == nullptr ? 0 : *d_lse.at<float>(work.batch, work.head, row));
     }
     if (parameters.sink_shares.data != nullptr) {
       const float logit =
@@ -145,8 +145,7 @@ TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
   const int first_place = slice * tile::kWarpRows % tiles.rows + tile::fragment_row(ptx::lane(), 0);
   const float* offsets = tiles.arrays_of(tile) + kOffset * tiles.rows + first_place;
   sums.scale_rows({problem.scale.narrow, problem.scale.narrow});
-  sums.clear_rows(
-      {offsets[0] == -ptx::negative_infinity(), offsets[8] == -ptx::negative_infinity()});
+  sums.clear_rows({sees_nothing(offsets[0]), sees_nothing(offsets[8])});
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int query = work.first_row + first_place + 8 * half;

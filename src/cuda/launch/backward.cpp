@@ -62,6 +62,7 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
   state->device = device;
   state->addresses = addresses_of(problem);
   if (problem.forward.has_no_rows()) {
+    loaded_kernel(gpu, round_values_entry());  // now, so that `run` need not compile it
     return;
   }
   state->choice =

@@ -161,15 +161,18 @@ class Planner {
   [[nodiscard]] std::optional<BackwardKernel> fused_kernel() const {
     const bool wants_keys = is_wanted(problem_.dk) || is_wanted(problem_.dv);
     if (problem_.deterministic || !is_wanted(problem_.dq) || !wants_keys ||
-        has_part_gradient(Side::Queries) || forward_.head_dim > 128 ||
-        !forced_.flag("fused", true)) {
+        has_part_gradient(Side::Queries) || forward_.head_dim > 128) {
       return std::nullopt;
     }
     BackwardKernel kernel =
         kernel_for(Side::Keys, true, is_wanted(problem_.dk), is_wanted(problem_.dv));
     kernel.config.adds_dq = true;
     kernel.config.tile_columns = forward_.head_dim <= 64 ? 128 : 64;
-    return fits(kernel) ? std::optional(kernel) : std::nullopt;
+    // dQ's sums are padded to whole tiles, which short sequences would leave mostly empty.
+    const bool fills_tiles =
+        2 * typical_extent(forward_.batch).queries >= kernel.config.tile_columns;
+    return fits(kernel) && forced_.flag("fused", fills_tiles) ? std::optional(kernel)
+                                                              : std::nullopt;
   }
 
   // One pass for dK and dV if both fit in registers, else one each. They share tiles of queries.

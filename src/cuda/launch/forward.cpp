@@ -54,7 +54,7 @@ ForwardPlan::ForwardPlan(const core::AttentionProblem& problem, int device) {
   const ForwardKernel& kernel = state->choice.kernel;
   state->forward = &loaded_kernel(gpu, kernel);
 
-  const int batches = problem.batch.packed() ? 1 : problem.batch.sequences;
+  const int batches = problem.batch.slabs();
   state->rows = i64{batches} * problem.heads * problem.batch.q_rows;
   state->workspace_bytes = state->choice.grid.claims_work ? kCounterBytes : 0;
   if (const int splits = state->choice.grid.schedule.splits; splits > 1) {

@@ -25,7 +25,7 @@ RoundParameters share_sizes(const PartGradient& route, const core::Strided& dest
                             const core::AttentionProblem& problem) {
   const core::Batch& batch = problem.batch;
   if (route.path == GradientPath::RowSums) {
-    return {batch.packed() ? 1 : batch.sequences,
+    return {batch.slabs(),
             problem.heads,
             route.side == kernels::Side::Queries ? batch.q_rows : batch.k_rows,
             1,
@@ -123,7 +123,7 @@ void clear_gradients(const core::BackwardProblem& problem, const Gpu& gpu, void*
       launch_round(loaded_kernel(gpu, round_values_entry()), gpu, sizes, stream);
     }
   };
-  const int batches = forward.batch.packed() ? 1 : forward.batch.sequences;
+  const int batches = forward.batch.slabs();
   clear({batches, forward.kv_heads, forward.batch.k_rows, forward.head_dim, {}, problem.dk});
   clear({batches, forward.kv_heads, forward.batch.k_rows, forward.value_dim, {}, problem.dv});
   for_each_part_gradient(problem, [&](const auto&, const core::Strided& destination, std::size_t) {

@@ -33,7 +33,8 @@ std::vector<PartChoice> choose_parts(const core::AttentionProblem& problem, bool
                                      bool transposed) {
   std::vector<PartChoice> parts;
   problem.features.for_each_enabled([&]<class Part>(const Part& part) {
-    parts.push_back({Part::kName, {}});
+    parts.push_back(
+        {Part::kName, {}, core::HasExtraLogit<Part, HookMath> || core::DropsWeights<Part>});
     if constexpr (core::HasOperand<Part>) {
       parts.back().config = operand_config(part.operand, problem.batch, packs_heads, transposed);
     }
@@ -64,8 +65,7 @@ kernels::Schedule count_items(kernels::Schedule schedule, const core::AttentionP
       i64{side == kernels::Side::Queries ? batch.q_rows : batch.k_rows} * schedule.pack;
   const i64 tiles =
       batch.packed() ? rows / tile_rows + batch.sequences + 1 : ceil_div<i64>(rows, tile_rows);
-  const i64 strips =
-      i64{problem.heads / schedule.head_step} * (batch.packed() ? 1 : batch.sequences);
+  const i64 strips = i64{problem.heads / schedule.head_step} * batch.slabs();
   constexpr i64 kMostItems = (i64{1} << 31) - 1;
   if (tiles > 0 && strips > kMostItems / tiles / schedule.splits) {
     problem::fail("the tensors make ", strips, " x ", tiles,

@@ -25,6 +25,7 @@ struct HookMath {
 struct PartChoice {
   const char* name = nullptr;
   tile::PartConfig config;
+  bool acts_on_whole_rows = false;  // and so matters when splits are joined
 };
 
 // One for each enabled part, in order.

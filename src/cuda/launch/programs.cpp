@@ -81,7 +81,7 @@ std::string source_of(const tile::PartConfig& config) {
 
 std::string variant_source(const std::vector<PartChoice>& parts, int tile_columns) {
   std::string list;
-  for (const auto& [name, config] : parts) {
+  for (const auto& [name, config, acts_on_whole_rows] : parts) {
     list += join(when(!list.empty(), ", "), "AppliedPart<", name, ", ", source_of(config), ", ",
                  tile_columns, ">");
   }
@@ -92,7 +92,7 @@ std::string variant_name(const std::vector<PartChoice>& parts) {
   constexpr std::array kOperands = {"", "_direct", "_staged", "_aligned"};
   constexpr std::array kGradients = {"", "_dsums", "_dstore", "_dadd"};
   std::string words;
-  for (const auto& [name, config] : parts) {
+  for (const auto& [name, config, acts_on_whole_rows] : parts) {
     words +=
         join("_", name, when(config.operand != tile::OperandPath::None, "_", word_for(config.type)),
              kOperands.at(static_cast<int>(config.operand)), when(config.one_query, "_row"),
@@ -165,10 +165,8 @@ jit::Program program_of(const BackwardKernel& kernel) {
 }
 
 Entry combine_entry(const ForwardKernel& forward) {
-  // Splits are joined with no tile at hand, so a part with an operand cannot matter.
   std::vector<PartChoice> parts = forward.parts;
-  std::erase_if(
-      parts, [](const PartChoice& part) { return part.config.operand != tile::OperandPath::None; });
+  std::erase_if(parts, [](const PartChoice& part) { return !part.acts_on_whole_rows; });
   const core::Element type = forward.config.type;
   return {join("tilewise_combine_", word_for(type), variant_name(parts)),
           "merge.cuh",

@@ -55,6 +55,7 @@ class OnlineSoftmax {
 
     // Other rows of the warp keep their bits: a result never depends on its neighbours.
     if (__builtin_expect(ptx::any_lane(is_huge(fmaxf(fabsf(max_[0]), fabsf(max_[1])))), false)) {
+      // The product is rounded as the maximum was, since kernels are compiled with --fmad=false.
       const float inverse_scale = 1 / scale;
       scores.for_each([&](float& score, int half, int) {
         score = is_huge(max_[half]) ? (score * scale - max_[half]) * inverse_scale : score;

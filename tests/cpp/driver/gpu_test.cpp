@@ -101,14 +101,12 @@ TEST_F(OnFakeGpu, LaunchesAsAsked) {
   EXPECT_TRUE(launch.attributes.empty());
 }
 
-TEST_F(OnFakeGpu, PassesOverlapAndClusters) {
-  load().launch({.blocks = 4, .threads = 32, .overlaps_previous = true, .cluster_blocks = 2}, &gpu);
+TEST_F(OnFakeGpu, PassesOverlap) {
+  load().launch({.blocks = 4, .threads = 32, .overlaps_previous = true}, &gpu);
   const auto& attributes = fake.launches.at(0).attributes;
-  ASSERT_EQ(attributes.size(), 2U);
+  ASSERT_EQ(attributes.size(), 1U);
   EXPECT_EQ(attributes[0].id, api::LaunchAttributeId::OverlapsPrevious);
   EXPECT_EQ(attributes[0].value[0], 1U);
-  EXPECT_EQ(attributes[1].id, api::LaunchAttributeId::ClusterShape);
-  EXPECT_EQ(attributes[1].value, (std::array<unsigned, 16>{2, 1, 1}));
 }
 
 TEST_F(OnFakeGpu, ErrorsNameTheCallAndTheDriversReason) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/strided.hpp"
+#include "cuda/kernels/backward_parameters.hpp"
 #include "cuda/kernels/sm90/limits.hpp"
 #include "cuda/tile/layout.hpp"
 
@@ -17,7 +17,7 @@ struct BackwardConfig {
   static constexpr int kWarps = 4 * kWarpgroups;
   static constexpr int kRows = kWarpgroups * tile::kWarpgroupRows;
   static constexpr int kThreads = 128 * (kWarpgroups + 1);
-  static constexpr int kSliceBytes = tile::kWarpRows * tile::kPanelColumns * 4;
+  static constexpr int kFloatBytes = sizeof(float);
 
   core::Element type = core::Element::BFloat16;
   int head_dim = 0;  // both rounded up to 16
@@ -45,13 +45,17 @@ struct BackwardConfig {
   }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int small_bytes() const {
-    return (key_major ? column_stages * 3 * 4 * tile_columns : 0) + kBookkeepingBytes;
+    return (key_major ? column_stages * kQueryArrays * tile_columns * kFloatBytes : 0) +
+           kBookkeepingBytes;
   }
 
   // For one warp's stores. The widest tiles leave room for less, or none.
   [[nodiscard]] TILEWISE_INLINE constexpr int scratch_bytes() const {
     const int spare = (kSharedMemoryBytes - tile_bytes() - small_bytes()) / kWarps;
-    return adds_dq ? kSliceBytes : spare >= 512 ? 512 : spare >= 256 ? 256 : 0;
+    return adds_dq        ? QueryTiles::kSliceFloats * kFloatBytes
+           : spare >= 512 ? 512
+           : spare >= 256 ? 256
+                          : 0;
   }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int shared_bytes(int operand_bytes_per_warp) const {

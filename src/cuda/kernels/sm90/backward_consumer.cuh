@@ -166,8 +166,9 @@ class BackwardConsumer {
     }
 
     // As in the forward pass, a huge maximum is subtracted exactly, not in the FMA below.
+    any_is_huge_ = queries_.any_is_huge(staged);
     float log2_scale = scale * tile::kLog2E;
-    if (kScalesFirst || __builtin_expect(queries_.any_is_huge(staged), false)) {
+    if (kScalesFirst || __builtin_expect(any_is_huge_, false)) {
       scores.for_each([&](float& score, int half, int element) {
         score = (kScalesFirst ? score : score * scale) - queries_.at(staged, kExact, half, element);
       });
@@ -183,6 +184,12 @@ class BackwardConsumer {
   // Turns dP into the gradient of the scaled scores.
   TILEWISE_INLINE void differentiate(Scores& weights, Scores& gradients, int tile) {
     const float* staged = shared_.query_arrays(columns_.stage());
+    if (__builtin_expect(any_is_huge_, false)) {
+      gradients.for_each([&](float& gradient, int half, int element) {
+        const float offset = queries_.at(staged, kOffset, half, element);
+        gradient = is_one_hot(offset, queries_.at(staged, kExact, half, element)) ? 0 : gradient;
+      });
+    }
     const float gain = Variant::gain(problem_.features);
     gradients.for_each([&](float& gradient, int half, int element) {
       const float weight = weights.at(half, element);
@@ -232,7 +239,7 @@ class BackwardConsumer {
         is_blind[half] = visible_[half].size() == 0;
         rows.head[half] = work.head / parameters_.schedule.head_step;
       } else {
-        is_blind[half] = queries_.at(nullptr, kOffset, half, 0) == -ptx::negative_infinity();
+        is_blind[half] = sees_nothing(queries_.at(nullptr, kOffset, half, 0));
       }
     }
     if constexpr (C.adds_dq) {
@@ -282,6 +289,7 @@ class BackwardConsumer {
   core::Range visible_[2];
   core::i64 first_query_tile_ = 0;
   QueryValues<C.key_major, C.tile_columns> queries_;
+  bool any_is_huge_ = false;  // among the current tile's queries
   Variant variant_;
   tile::Accumulator<C.writes_rows ? C.head_dim : 0> row_gradient_;
   tile::Accumulator<C.writes_dv ? C.value_dim : 0> dv_;
