@@ -1,8 +1,9 @@
 #include "cpu/threads.hpp"
 
-#include <omp.h>
-
 #include <atomic>
+
+// Declared here because clang-tidy cannot read g++'s omp.h.
+extern "C" int omp_get_max_threads();
 
 namespace tilewise::cpu {
 namespace {

@@ -90,11 +90,11 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
 std::size_t BackwardPlan::workspace_bytes() const { return state_->workspace_bytes; }
 
 void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& execution) const {
-  const State& state = *state_;
-  if (addresses_of(problem) != state.addresses) {
-    run_realigned<BackwardPlan>(problem, state.device, execution);
-    return;
-  }
+  const std::shared_ptr<const State> chosen =
+      addresses_of(problem) == state_->addresses
+          ? state_
+          : within_workspace(BackwardPlan(problem, state_->device), execution).state_;
+  const State& state = *chosen;
   const ContextScope context(*state.gpu);
   if (!state.parts) {
     clear_gradients(problem, *state.gpu, execution.stream);
@@ -102,7 +102,7 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
   }
 
   const BackwardChoice& choice = state.choice;
-  std::byte* workspace = static_cast<std::byte*>(execution.workspace);
+  auto* workspace = static_cast<std::byte*>(execution.workspace);
   workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kLineBytes;
   const PartGradients::Targets targets =
       state.parts->begin(problem, workspace + state.parts_offset, execution.stream);

@@ -13,14 +13,13 @@ const Gpu& supported_gpu(int index);
 
 inline Hardware hardware_of(const Gpu& gpu) { return {gpu.multiprocessors(), gpu.l2_bytes()}; }
 
-// Tensors aligned otherwise than the planned ones may need other kernels.
-template <class Plan, class Problem>
-void run_realigned(const Problem& problem, int device, const Execution& execution) {
-  const Plan plan(problem, device);
-  if (plan.workspace_bytes() > execution.workspace_bytes) {
+// Tensors aligned otherwise than the planned ones are planned again, for the same workspace.
+template <class Plan>
+const Plan& within_workspace(const Plan& replanned, const Execution& execution) {
+  if (replanned.workspace_bytes() > execution.workspace_bytes) {
     throw InvalidArgument("TILEWISE_FORCE has changed since the call was planned");
   }
-  plan.run(problem, execution);
+  return replanned;
 }
 
 }  // namespace tilewise::cuda

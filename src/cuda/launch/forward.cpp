@@ -68,11 +68,11 @@ ForwardPlan::ForwardPlan(const core::AttentionProblem& problem, int device) {
 std::size_t ForwardPlan::workspace_bytes() const { return state_->workspace_bytes; }
 
 void ForwardPlan::run(const core::AttentionProblem& problem, const Execution& execution) const {
-  const State& state = *state_;
-  if (addresses_of(problem) != state.addresses) {
-    run_realigned<ForwardPlan>(problem, state.device, execution);
-    return;
-  }
+  const std::shared_ptr<const State> chosen =
+      addresses_of(problem) == state_->addresses
+          ? state_
+          : within_workspace(ForwardPlan(problem, state_->device), execution).state_;
+  const State& state = *chosen;
   const kernels::sm90::ForwardConfig& config = state.choice.kernel.config;
   const Grid& grid = state.choice.grid;
   const ContextScope context(*state.gpu);
@@ -85,7 +85,8 @@ void ForwardPlan::run(const core::AttentionProblem& problem, const Execution& ex
     fill_words(parameters.claimed_items, 0, 1, execution.stream);
   }
   if (state.combine != nullptr) {
-    float* statistics = static_cast<float*>(execution.workspace) + kCounterBytes / sizeof(float);
+    auto* statistics =
+        reinterpret_cast<float*>(static_cast<std::byte*>(execution.workspace) + kCounterBytes);
     parameters.splits = {.outputs = statistics + 2 * state.rows * grid.schedule.splits,
                          .statistics = statistics};
   }

@@ -51,27 +51,27 @@ std::vector<core::AttentionProblem> sample_problems(const KernelRequest& request
   problem.q = problem.k = aligned_tensor(request.type, request.head_dim);
   problem.v = problem.out = aligned_tensor(request.type, request.value_dim);
 
-  std::vector<core::AttentionProblem> problems;
-  for (const int sequences : {1, 1024}) {
-    for (const int group : {1, 2, 3, 4}) {
-      for (const int queries : {1, 48, 128, 192, 1024, 3072, 16384}) {
-        for (const int keys : {queries, 16384}) {
-          for (const int right : {0, core::kMaxLength}) {
-            // Operands with one row for all queries, aligned rows, and unaligned ones.
-            for (const int operand_row_stride : {0, 16, 1}) {
-              problem.batch.sequences = sequences;
-              problem.batch.q_rows = queries;
-              problem.batch.k_rows = keys;
-              problem.heads = group;
-              problem.band.right = right;
-              problem.features = features_of(request, queries == 1 ? 0 : operand_row_stride);
-              problems.push_back(problem);
-            }
-          }
-        }
+  std::vector<core::AttentionProblem> problems = {problem};
+  const auto vary = [&](std::initializer_list<int> values, const auto& set) {
+    std::vector<core::AttentionProblem> varied;
+    for (core::AttentionProblem each : problems) {
+      for (const int value : values) {
+        set(each, value);
+        varied.push_back(each);
       }
     }
-  }
+    problems = std::move(varied);
+  };
+  vary({1, 1024}, [](auto& each, int sequences) { each.batch.sequences = sequences; });
+  vary({1, 2, 3, 4}, [](auto& each, int group) { each.heads = group; });
+  vary({1, 48, 128, 192, 1024, 3072, 16384},
+       [](auto& each, int rows) { each.batch.q_rows = rows; });
+  vary({0, 16384}, [](auto& each, int cached) { each.batch.k_rows = each.batch.q_rows + cached; });
+  vary({0, core::kMaxLength}, [](auto& each, int right) { each.band.right = right; });
+  // Operands with one row for all queries, aligned rows, and unaligned ones.
+  vary({0, 16, 1}, [&](auto& each, int stride) {
+    each.features = features_of(request, each.batch.q_rows == 1 ? 0 : stride);
+  });
   return problems;
 }
 
