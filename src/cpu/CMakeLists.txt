@@ -1,7 +1,8 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(tilewise PRIVATE OpenMP::OpenMP_CXX)
 target_sources(tilewise PRIVATE
-  built_sets.cpp forward.cpp instruction_set.cpp merge.cpp schedule.cpp threads.cpp)
+  backward.cpp backward_schedule.cpp built_sets.cpp forced.cpp forward.cpp instruction_set.cpp
+  merge.cpp part_gradient.cpp schedule.cpp threads.cpp)
 
 # Builds kernel/ into the namespace tilewise::cpu::<name>, as the object library tilewise_<name>,
 # with the vectors of `base`. Further arguments are definitions.
@@ -12,7 +13,8 @@ function(tilewise_add_cpu_kernels name base)
   set(avx512 -DTILEWISE_VECTOR_BYTES=64 -DTILEWISE_VECTOR_REGISTERS=32 -mavx2 -mfma -mf16c
     -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   set(folder ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernel)
-  add_library(tilewise_${name} OBJECT ${folder}/kernels.cpp ${folder}/rows.cpp)
+  add_library(tilewise_${name} OBJECT
+    ${folder}/backward/kernels.cpp ${folder}/kernels.cpp ${folder}/rows.cpp)
   target_include_directories(tilewise_${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(tilewise_${name} PRIVATE TILEWISE_ISA=${name} ${ARGN})
   # Optimised in every build type: only then do accumulators live in registers, and only then is
@@ -38,4 +40,3 @@ foreach(name IN LISTS instruction_sets)
   target_sources(tilewise PRIVATE $<TARGET_OBJECTS:tilewise_${name}>)
 endforeach()
 set_target_properties(tilewise PROPERTIES TILEWISE_INSTRUCTION_SETS "${instruction_sets}")
-target_sources(tilewise PRIVATE backward.cpp)

@@ -1,12 +1,8 @@
 #include "cpu/schedule.hpp"
 
 #include <algorithm>
-#include <string>
-#include <string_view>
 
-#include <tilewise/error.hpp>
-
-#include "problem/overrides.hpp"
+#include "cpu/forced.hpp"
 
 namespace tilewise::cpu {
 namespace {
@@ -75,23 +71,6 @@ int choose_block_panels(const core::AttentionProblem& problem, const Extent& ext
 // Equal pieces, rather than full ones and a small rest.
 int piece_size(i64 total, i64 most) {
   return static_cast<int>(ceil_div(total, ceil_div(total, most)));
-}
-
-struct Allowed {
-  int low;
-  int high;
-  int step = 1;
-};
-
-int forced_or(std::string_view name, Allowed allowed, int chosen) {
-  const int value = problem::Overrides::from_environment().find(name).value_or(chosen);
-  if (value < allowed.low || value > allowed.high || value % allowed.step != 0) {
-    throw InvalidArgument("TILEWISE_FORCE has " + std::string(name) + "=" + std::to_string(value) +
-                          "; the CPU takes " + std::to_string(allowed.low) + " to " +
-                          std::to_string(allowed.high) + " in steps of " +
-                          std::to_string(allowed.step));
-  }
-  return value;
 }
 
 Tiling choose_tiling(const core::AttentionProblem& problem, int panel_rows, int threads) {

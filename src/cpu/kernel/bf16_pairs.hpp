@@ -34,6 +34,16 @@ struct Bf16Pairs {
       }
     }
   }
+
+  // Packs scalars 2i and 2i + 1 into word i of `to`.
+  static void pack_neighbours(const float* scalars, int count, float* to) {
+    for (int at = 0; at < count; at += 2 * kLanes<u32>) {
+      const Vector<u32> first = load(as_words(scalars) + at) + 0x8000;
+      const Vector<u32> second = load(as_words(scalars) + at + kLanes<u32>) + 0x8000;
+      store(to + at / 2,
+            shuffle<Unzip<1>>(bit_cast<Vector<u16>>(first), bit_cast<Vector<u16>>(second)));
+    }
+  }
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

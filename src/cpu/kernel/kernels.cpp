@@ -1,4 +1,5 @@
 // This instruction set's entry points.
+#include "cpu/kernel/backward/kernels.hpp"
 #include "cpu/kernel/forward.hpp"
 #include "cpu/kernel/merge.hpp"
 #include "cpu/kernel/narrow.hpp"
@@ -48,8 +49,9 @@ void join_splits(const ForwardCall& call, const Block& block) {
 }
 
 template <class Scalar>
-constexpr Kernels kKernels{kPanelRows<Scalar>, scratch_bytes<Scalar>, Results<Scalar>::record_bytes,
-                           attend<Scalar>,     join_splits<Scalar>,   merge<Scalar>};
+constexpr Kernels kKernels{
+    kPanelRows<Scalar>,  scratch_bytes<Scalar>, Results<Scalar>::record_bytes, attend<Scalar>,
+    join_splits<Scalar>, merge<Scalar>,         &Backward<Scalar>::kKernels};
 
 }  // namespace
 

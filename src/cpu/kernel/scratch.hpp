@@ -11,7 +11,7 @@ class Arena {
   explicit Arena(void* buffer = nullptr) : buffer_(static_cast<std::byte*>(buffer)) {}
 
   template <class T>
-  T* take(int count) {
+  T* take(i64 count) {
     void* piece = buffer_ == nullptr ? nullptr : buffer_ + used_;
     used_ += round_up<std::size_t>(count * sizeof(T), kCacheLine);
     return static_cast<T*>(piece);

@@ -1,0 +1,22 @@
+#include "cpu/forced.hpp"
+
+#include <string>
+
+#include <tilewise/error.hpp>
+
+#include "problem/overrides.hpp"
+
+namespace tilewise::cpu {
+
+int forced_or(std::string_view name, Allowed allowed, int chosen) {
+  const int value = problem::Overrides::from_environment().find(name).value_or(chosen);
+  if (value < allowed.low || value > allowed.high || value % allowed.step != 0) {
+    throw InvalidArgument("TILEWISE_FORCE has " + std::string(name) + "=" + std::to_string(value) +
+                          "; the CPU takes " + std::to_string(allowed.low) + " to " +
+                          std::to_string(allowed.high) + " in steps of " +
+                          std::to_string(allowed.step));
+  }
+  return value;
+}
+
+}  // namespace tilewise::cpu

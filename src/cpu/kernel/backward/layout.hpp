@@ -1,0 +1,155 @@
+// The five products of the backward pass, in the wide layout, and the copies that they read.
+// Sᵀ = K Qᵀ, dPᵀ = V dOᵀ and dQᵀ += Kᵀ dSᵀ have rows along the lanes. dV += Pᵀ dO and dK += dSᵀ Q
+// have the head dimension along them, so that no score tile is ever transposed.
+#pragma once
+
+#include "cpu/kernel/backward/product.hpp"
+#include "cpu/kernel/backward/scratch.hpp"
+#include "cpu/kernel/scale.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+template <class Packing>
+class BackwardLayout {
+ public:
+  using Scalar = typename Packing::Scalar;
+
+  BackwardLayout(const core::AttentionProblem& problem, const BackwardScratch<Scalar>& scratch)
+      : problem_(problem), scratch_(scratch), scale_(problem.scale) {}
+
+  // What the sums of dQ and dK still have to be multiplied by.
+  [[nodiscard]] Scalar dq_factor() const { return scale_.on_queries * scale_.after_product; }
+  [[nodiscard]] Scalar dk_factor() const { return scale_.after_product; }
+
+  void load_queries(const RowList& rows, const BothWays<Scalar>& to) const {
+    read_rows(rows, to.by_row, scratch_.key_stride);
+    for (int row = 0; row < rows.count; ++row) {
+      scale_.apply_to_queries(to.by_row + row * scratch_.key_stride, padded(rows.columns));
+    }
+    arrange(rows, to, scratch_.key_stride);
+  }
+
+  void load_d_out(const RowList& rows, const BothWays<Scalar>& to) const {
+    read_rows(rows, to.by_row, scratch_.value_stride);
+    arrange(rows, to, scratch_.value_stride);
+  }
+
+  // dO · O, summed in the order of dP: where one key has all the weight, they cancel exactly.
+  void dot_outputs(const RowList& outputs, const BothWays<Scalar>& d_out, Scalar* dots) const {
+    const int width = outputs.count;
+    Scalar* const columns = scratch_.staging + kLanes<Scalar> * core::kMaxHeadDim;
+    read_transposed(outputs, scratch_.staging, columns);
+    Packing::pack_lines(columns, padded(outputs.columns), width, width, columns);
+    for (int lane = 0; lane < width; lane += kLanes<Scalar>) {
+      Vector<Scalar> sum{};
+      for (int at = lane; at < words(outputs.columns) * width; at += width) {
+        sum = Packing::step(sum, load(Packing::as_words(columns) + at),
+                            load(Packing::as_words(d_out.by_column) + at));
+      }
+      store(dots + lane, sum);
+    }
+  }
+
+  void load_keys(const KeyTile<Scalar>& tile) {
+    first_key_ = tile.keys.begin;
+    const RowList keys = tile.key_rows(problem_, tile.keys);
+    Packing::read_keys(keys, scratch_.keys, scratch_.key_stride);
+    Packing::read_keys(tile.value_rows(problem_, tile.keys), scratch_.values,
+                       scratch_.value_stride);
+    if constexpr (kPerWord > 1) {
+      read_rows(keys, scratch_.paired_keys, scratch_.key_stride);
+      Packing::pack_lines(scratch_.paired_keys, keys.count, padded(keys.columns),
+                          scratch_.key_stride, scratch_.paired_keys);
+    }
+  }
+
+  // Rounded exactly as in WideLayout::score: a huge score must meet the maximum saved from there.
+  void score(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& scores,
+             Prefetcher& prefetcher) const {
+    Product<Packing>::assign(
+        matrix_of(scores),
+        by_key(scratch_.keys, scratch_.key_stride, problem_.head_dim, state.q, scores),
+        scale_.after_product, prefetcher);
+  }
+
+  void find_weight_gradients(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& gradients,
+                             Prefetcher& prefetcher) const {
+    Product<Packing>::assign(
+        matrix_of(gradients),
+        by_key(scratch_.values, scratch_.value_stride, problem_.value_dim, state.d_out, gradients),
+        1, prefetcher);
+  }
+
+  void add_to_dv(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& weights, Scalar* dv,
+                 Prefetcher& prefetcher) const {
+    add_over_rows(weights, state.d_out, problem_.value_dim, dv, prefetcher);
+  }
+
+  void add_to_dk(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& d_scores, Scalar* dk,
+                 Prefetcher& prefetcher) const {
+    add_over_rows(d_scores, state.q, problem_.head_dim, dk, prefetcher);
+  }
+
+  // May overwrite `d_scores`.
+  void add_to_dq(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& d_scores,
+                 Prefetcher& prefetcher) const {
+    const int width = state.panel.width;
+    const int stride = scratch_.key_stride;
+    Packing::pack_lines(d_scores.scores, d_scores.keys, width, width, d_scores.scores);
+    const Word* keys = Packing::as_words(kPerWord > 1 ? scratch_.paired_keys : scratch_.keys) +
+                       (d_scores.first_key - first_key_) / kPerWord * stride;
+    Product<Packing>::add(
+        {state.dq, round_up(problem_.head_dim, kMicroRows), width},
+        {keys, 1, stride, Packing::as_words(d_scores.scores), width, words(d_scores.keys)},
+        prefetcher);
+  }
+
+ private:
+  using Word = typename Packing::Word;
+  static constexpr int kPerWord = Packing::kPerWord;
+
+  static int words(int scalars) { return ceil_div(scalars, kPerWord); }
+
+  static Matrix<Scalar> matrix_of(const ScoreTile<Scalar>& tile) {
+    return {tile.scores, tile.keys, tile.panel.width};
+  }
+
+  static void arrange(const RowList& rows, const BothWays<Scalar>& copies, int stride) {
+    const int columns = padded(rows.columns);
+    transpose(copies.by_row, stride, rows.count, columns, copies.by_column, rows.count);
+    Packing::pack_lines(copies.by_column, columns, rows.count, rows.count, copies.by_column);
+    Packing::pack_lines(copies.by_row, rows.count, columns, stride, copies.by_row);
+  }
+
+  [[nodiscard]] Operands<Word> by_key(const Scalar* copy, int stride, int columns,
+                                      const BothWays<Scalar>& rows,
+                                      const ScoreTile<Scalar>& tile) const {
+    return {Packing::as_words(copy) + (tile.first_key - first_key_) * stride,
+            stride,
+            1,
+            Packing::as_words(rows.by_column),
+            tile.panel.width,
+            words(columns)};
+  }
+
+  void add_over_rows(const ScoreTile<Scalar>& tile, const BothWays<Scalar>& rows, int columns,
+                     Scalar* sums, Prefetcher& prefetcher) const {
+    const Word* factors = Packing::as_words(tile.scores);
+    if constexpr (kPerWord > 1) {
+      Packing::pack_neighbours(tile.scores, tile.keys * tile.panel.width, scratch_.spare);
+      factors = Packing::as_words(scratch_.spare);
+    }
+    Product<Packing>::add(
+        {sums + i64{tile.first_key} * padded(columns), tile.keys, padded(columns)},
+        {factors, words(tile.panel.width), 1, Packing::as_words(rows.by_row),
+         scratch_stride<Scalar>(columns), words(tile.panel.rows)},
+        prefetcher);
+  }
+
+  const core::AttentionProblem& problem_;
+  const BackwardScratch<Scalar>& scratch_;
+  SplitScale<Scalar> scale_;
+  int first_key_ = 0;  // of the copies
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA
