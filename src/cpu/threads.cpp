@@ -4,6 +4,7 @@
 
 // Declared here because clang-tidy cannot read g++'s omp.h.
 extern "C" int omp_get_max_threads();
+extern "C" int omp_get_thread_num();
 
 namespace tilewise::cpu {
 namespace {

@@ -15,7 +15,7 @@ inline Hardware hardware_of(const Gpu& gpu) { return {gpu.multiprocessors(), gpu
 
 // Tensors aligned otherwise than the planned ones are planned again, for the same workspace.
 template <class Plan>
-const Plan& within_workspace(const Plan& replanned, const Execution& execution) {
+Plan within_workspace(Plan replanned, const Execution& execution) {
   if (replanned.workspace_bytes() > execution.workspace_bytes) {
     throw InvalidArgument("TILEWISE_FORCE has changed since the call was planned");
   }
