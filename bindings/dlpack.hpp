@@ -14,7 +14,7 @@ enum class TypeCode : std::uint8_t { Int = 0, Float = 2, BFloat = 4, Bool = 6 };
 
 struct Tensor {
   void* data;
-  DeviceType device_type;
+  DeviceType device_type = DeviceType::Cpu;
   std::int32_t device_index;
   std::int32_t rank;
   TypeCode type_code;
