@@ -52,7 +52,14 @@ int choose_warpgroups(const ForwardKernel& kernel, const core::AttentionProblem&
 }
 
 // The most keys whose scores and weights fit in registers beside the output.
-int widest_tile(const ForwardConfig& config) {
+int widest_tile(const ForwardKernel& kernel) {
+  const ForwardConfig& config = kernel.config;
+  const auto is_direct = [](const PartChoice& part) {
+    return part.config.operand == tile::OperandPath::Direct;
+  };
+  if (kernel.parts.size() > 3 || std::ranges::any_of(kernel.parts, is_direct)) {
+    return 64;  // such hooks need the registers, and would take long to compile for more
+  }
   if (config.warpgroups == 3) {
     return config.value_dim <= 64 ? 128 : 64;
   }
@@ -65,7 +72,7 @@ void choose_tiles(ForwardKernel& kernel, int warpgroups, const problem::Override
   config.warpgroups =
       std::clamp(forced.find("warpgroups").value_or(warpgroups), 1, most_warpgroups);
   config.tile_columns =
-      std::clamp(forced.find("tile_keys").value_or(widest_tile(config)) / 16 * 16, 16, 256);
+      std::clamp(forced.find("tile_keys").value_or(widest_tile(kernel)) / 16 * 16, 16, 256);
   const auto fits = [&] { return kernel.shared_bytes() <= kernels::sm90::kSharedMemoryBytes; };
   config.stages = 2;
   while (!fits()) {

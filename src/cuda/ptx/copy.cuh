@@ -95,6 +95,19 @@ TILEWISE_INLINE void store_global(void* address, const u32 (&two)[2]) {
   asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(address), "r"(two[0]), "r"(two[1]));
 }
 
+// Predicated by hand: hundreds of branches round single stores take ptxas many seconds.
+TILEWISE_INLINE void store_global_if(bool condition, u16* address, u16 value) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.u16 [%1], %2;}" ::"r"(int{condition}),
+      "l"(address), "h"(value));
+}
+
+TILEWISE_INLINE void store_global_if(bool condition, float* address, float value) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2;}" ::"r"(int{condition}),
+      "l"(address), "f"(value));
+}
+
 // Four 8 x 8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
 TILEWISE_INLINE void load_matrices(u32* four, u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -41,12 +41,14 @@ TILEWISE_INLINE void store_row_in_vectors(Accumulator<kColumns>& source, int hal
 template <Element kType, int kColumns>
 TILEWISE_INLINE void store_row_in_elements(Accumulator<kColumns>& source, int half,
                                            Stored<kType>* row, int columns, i64 column_stride) {
+  const int first = fragment_column(ptx::lane(), 0);
+  Stored<kType>* pair = row + first * column_stride;
 #pragma unroll
   for (int element = 0; element < Accumulator<kColumns>::kPerRow; ++element) {
-    const int column = fragment_column(ptx::lane(), element);
-    if (column < columns) {
-      row[column * column_stride] = narrow<kType>(source.at(half, element));
-    }
+    ptx::store_global_if(fragment_column(0, element) < columns - first,
+                         pair + element % 2 * column_stride,
+                         narrow<kType>(source.at(half, element)));
+    pair += element % 2 * 8 * column_stride;
   }
 }
 
