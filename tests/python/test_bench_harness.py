@@ -51,7 +51,7 @@ def short_rounds(monkeypatch):
     monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
 
 
-@pytest.mark.parametrize("kind", list(KINDS)[:8])
+@pytest.mark.parametrize("kind", KINDS)
 def test_contenders_and_reference_solve_the_same_problem(kind):
     case = KINDS[kind]
     result = measure(case, every_contender(CPU, [case]), CPU)

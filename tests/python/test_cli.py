@@ -1,5 +1,6 @@
 """The commands, run as a user runs them."""
 
+import importlib
 import json
 import os
 import re
@@ -99,6 +100,16 @@ def test_precompile_notices_a_cache_that_the_library_will_not_use(run, tmp_path)
     assert_refused(run("precompile", "--arch", "sm_90"), "did not keep")
 
 
+def test_precompile_adds_the_kernels_for_training(run, monkeypatch, tmp_path):
+    command, asked = importlib.import_module("tilewise._cli.precompile"), []
+    monkeypatch.setattr(command, "_compile", lambda kernels: asked.append(set(kernels)) or 0)
+    monkeypatch.setenv("TILEWISE_CACHE_DIR", str(tmp_path))
+    for options in ("", "--backward", "--backward --features dropout"):
+        assert run("precompile", "--arch", "sm_90", "--dim", "64", *options.split()).returncode == 0
+    assert asked[0] < asked[1] < asked[2]
+    assert any("backward" in name and "Dropout" in name for name in asked[2])
+
+
 def test_precompile_refuses_a_cache_that_it_cannot_write(tmp_path):
     (tmp_path / "file").touch()
     folder = str(tmp_path / "file" / "cache")
@@ -141,6 +152,18 @@ def test_bench_reports_the_same_figures_as_text_and_json(run, tmp_path):
 
 
 @pytest.mark.usefixtures("bench_module")
+def test_bench_gives_each_pass_a_section(run, tmp_path):
+    result = run(*SMALL, "--dim", "32", "--pass", "both", "--json", "out.json")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "B1 N96 H2 d32 backward float32" in result.stdout
+    sections = json.loads((tmp_path / "out.json").read_text())["sections"]
+    forward, backward = (section["cases"][0]["contenders"]["tilewise"] for section in sections)
+    work = [outcome["rate"] * outcome["seconds"] for outcome in (forward, backward)]
+    assert work[1] == pytest.approx(2.5 * work[0])
+    assert [0 < error < 1e-5 for error in backward["gradient_errors"]] == [True] * 3
+
+
+@pytest.mark.usefixtures("bench_module")
 def test_bench_shows_what_cannot_fit_or_run_and_still_plots(run, tmp_path):
     pytest.importorskip("matplotlib")
     result = run(*SMALL, "--length", "32,2000000000", "--dim", "320", "--plot", "out.svg")
@@ -174,6 +197,8 @@ def test_bench_runs_on_captured_inputs(run, tmp_path):
     [
         ("--set nothing", "choose from dense"),
         ("--set cpu --length 64", "--set brings its own shapes"),
+        ("--pass sideways", "--pass is 'sideways'"),
+        ("--set decode --device cpu --pass backward", "decode has no backward pass"),
         ("--length 0", "--length is '0'"),
         ("--length 2k", "--length is '2k'"),
         ("--heads 8 --kv-heads 3", "does not divide 8"),
