@@ -15,7 +15,7 @@ from tilewise._core import call_count
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs"
 STEPS = 200
-LENGTH = 128
+LENGTH = 64
 LEARNING_RATE = 5e-5
 TOLERANCE = 0.01
 
