@@ -52,10 +52,9 @@ class WideLayout {
     const int first = part.begin - tile.keys.begin;
     Packing::read_keys(tile.key_rows(problem_, part), tile.k_copy + first * scratch_.key_stride,
                        scratch_.key_stride);
-    Scalar* values = tile.v_copy + first * scratch_.value_stride;
-    read_rows(tile.value_rows(problem_, part), values, scratch_.value_stride);
-    Packing::pack_lines(values, part.size(), padded(problem_.value_dim), scratch_.value_stride,
-                        tile.v_copy + first / kPerWord * scratch_.value_stride);
+    for (int key = part.begin; key < part.end; key += kMicroRows) {
+      load_values(tile, {key, lesser(key + kMicroRows, part.end)});
+    }
   }
 
   void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
@@ -85,6 +84,28 @@ class WideLayout {
 
  private:
   static constexpr int kPerWord = Packing::kPerWord;
+
+  // V is copied into strips of kMicroRows columns, so that a micro-kernel reads one in order and
+  // leaves the first-level cache to the weights.
+  static Scalar* value_strip(const KeyTile<Scalar>& tile, int key, int column) {
+    return tile.v_copy + column * tile.keys.size() + (key - tile.keys.begin) / kPerWord * kMicroRows;
+  }
+
+  void load_values(const KeyTile<Scalar>& tile, Range part) const {
+    const int columns = padded(problem_.value_dim);
+    Scalar* const rows = scratch_.staging;
+    read_rows(tile.value_rows(problem_, part), rows, columns);
+    Packing::pack_lines(rows, part.size(), columns, columns, rows);
+    const int lines = part.size() / kPerWord;
+    const int strip_size = tile.keys.size() * kMicroRows;
+    Scalar* strip = value_strip(tile, part.begin, 0);
+    for (int column = 0; column < columns; column += kMicroRows, strip += strip_size) {
+      for (int line = 0; line < lines; ++line) {
+        __builtin_memcpy(strip + line * kMicroRows, rows + line * columns + column,
+                         kMicroRows * sizeof(Scalar));
+      }
+    }
+  }
 
   template <int Vectors = kPanelVectors, class Function>
   TILEWISE_INLINE static void with_vectors(const Panel<Scalar>& panel, const Function& function) {
@@ -120,14 +141,11 @@ class WideLayout {
                                     const ScoreTile<Scalar>& weights, const Scalar* rescale,
                                     Prefetcher& prefetcher) const {
     constexpr int kWidth = Vectors * kLanes<Scalar>;
-    const i64 stride = scratch_.value_stride;
-    const auto* values = Packing::as_words(source.v_copy) +
-                         (weights.first_key - source.keys.begin) / kPerWord * stride;
     for (int column = 0; column < problem_.value_dim; column += kMicroRows) {
       prefetcher.step();
       Scalar* const outputs = state.outputs + column * kWidth;
       multiply<Packing, kMicroRows, Vectors>(
-          {values + column, 1, stride, Packing::as_words(weights.scores), kWidth,
+          {Packing::as_words(value_strip(source, weights.first_key, column)), 1, kMicroRows, Packing::as_words(weights.scores), kWidth,
            weights.keys / kPerWord},
           [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
             Scalar* const output = outputs + row * kWidth + vector * kLanes<Scalar>;
