@@ -2,6 +2,10 @@
 
 #include "cpu/kernel/rows.hpp"
 
+#if TILEWISE_VECTOR_BYTES == 64
+#include "cpu/kernel/avx512_exp.hpp"
+#endif
+
 namespace tilewise::cpu::TILEWISE_ISA {
 
 template <class Scalar>
@@ -73,6 +77,11 @@ struct Math {
   // In place, for x <= 0, -inf and NaN.
   template <int Count>
   TILEWISE_INLINE static void exp(Real (&x)[Count]) {
+#if TILEWISE_VECTOR_BYTES == 64
+    if constexpr (std::is_same_v<Scalar, float>) {
+      return avx512_exp(x, Format<float>::kLeastExponent);
+    }
+#endif
     Split splits[Count];
     split_exp(x, splits);
     TILEWISE_UNROLL
