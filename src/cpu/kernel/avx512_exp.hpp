@@ -10,7 +10,8 @@ template <int Count>
 TILEWISE_INLINE void avx512_exp(Floats (&x)[Count], float least) {
   constexpr float kLog2E = 1.44269504F;
   // A minimax fit of 2^f for 0 <= f < 1, within 9e-8 and exact at 0.
-  constexpr float kSeries[] = {1, 0.693151295F, 0.240164593F, 0.0557995141F, 0.00901748054F, 0.00186695252F};
+  constexpr float kSeries[] = {
+      1, 0.693151295F, 0.240164593F, 0.0557995141F, 0.00901748054F, 0.00186695252F};
   constexpr int kDegree = sizeof(kSeries) / sizeof(float) - 1;
 
   TILEWISE_UNROLL

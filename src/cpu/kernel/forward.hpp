@@ -163,13 +163,15 @@ class BlockForward {
     prefetcher.spread_over(layout_.prefetch_steps(state.panel, keys.size()));
     const ScoreTile<Scalar> tile{state.panel, scratch_.scores, keys.begin, keys.size()};
     alignas(kCacheLine) Scalar rescale[kPanelRows<Scalar>];
-    layout_.score(state, source, tile, prefetcher);
+    alignas(kCacheLine) Scalar max[kPanelRows<Scalar>];
+    layout_.score(state, source, tile, max, prefetcher);
     variant_.transform({block_.sequence, sequence_, scratch_.operand, scratch_.staging}, tile,
                        state.row_terms);
-    if (overlap(keys, state.panel.seen_by_all).size() < keys.size()) {
+    const bool hides = overlap(keys, state.panel.seen_by_all).size() < keys.size();
+    if (hides) {
       hide_outside_band(tile);
     }
-    state.softmax.update(tile, rescale);
+    state.softmax.update(tile, hides || variant_.transforms() ? nullptr : max, rescale);
     variant_.drop(tile, state.row_terms);
     layout_.accumulate(state, source, tile, rescale, prefetcher);
   }

@@ -51,9 +51,9 @@ class NarrowLayout {
   }
 
   void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
-             const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
+             const ScoreTile<Scalar>& tile, Scalar* max, Prefetcher& prefetcher) const {
     specialised(source, tile.panel, [&]<class Codec>(Codec /*codec*/, auto width) {
-      score<Codec, width()>(state, source.k + (tile.first_key - source.keys.begin), tile,
+      score<Codec, width()>(state, source.k + (tile.first_key - source.keys.begin), tile, max,
                             prefetcher);
     });
   }
@@ -133,9 +133,11 @@ class NarrowLayout {
 
   template <class Codec, int Width>
   [[gnu::noinline]] void score(const PanelState<Scalar>& state, const Address* keys,
-                               const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
+                               const ScoreTile<Scalar>& tile, Scalar* max,
+                               Prefetcher& prefetcher) const {
     constexpr int kKeys = kLanes<Scalar> / Width;
     const i64 columns = padded(problem_.head_dim);
+    Vector<Scalar> greatest = splat(-Math<Scalar>::kInfinity);
     for (int first = 0; first < tile.keys; first += kKeys) {
       prefetcher.step();
       Vector<Scalar> sums[kLanes<Scalar>];
@@ -149,8 +151,11 @@ class NarrowLayout {
         }
         column += kLanes<Scalar>;
       } while (column != columns);
-      store(tile.scores + first * Width, sum_each(sums) * scale_.after_product);
+      const Vector<Scalar> scores = sum_each(sums) * scale_.after_product;
+      store(tile.scores + first * Width, scores);
+      greatest = Math<Scalar>::max(greatest, scores);
     }
+    store(max, greatest);
   }
 
   template <class Codec, int Width, int Vectors>

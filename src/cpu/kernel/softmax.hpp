@@ -49,13 +49,17 @@ class alignas(kCacheLine) OnlineSoftmax {
 
   // Turns the scores into weights, relative to each row's greatest score so far. What was
   // accumulated from earlier tiles must be multiplied by `rescale`, which has one entry a lane.
-  [[gnu::noinline]] void update(const ScoreTile<Scalar>& tile, Scalar* rescale) {
+  // `known_max` is the tile's greatest score in each lane, or null to have it found.
+  [[gnu::noinline]] void update(const ScoreTile<Scalar>& tile, const Scalar* known_max,
+                                Scalar* rescale) {
     const int stride = tile.panel.line_size;
     const int size = tile.keys * tile.panel.width;
     for (int lane = 0; lane < stride; lane += kLanes<Scalar>) {
       const Real old_max = load(max_ + lane);
       const Real max =
-          spread_max(lane_max(tile.scores + lane, stride, size, old_max), tile.panel.width);
+          spread_max(known_max != nullptr ? Math<Scalar>::max(old_max, load(known_max + lane))
+                                          : lane_max(tile.scores + lane, stride, size, old_max),
+                     tile.panel.width);
       store(max_ + lane, max);
       store(rescale + lane, Math<Scalar>::exp(old_max - max));
     }

@@ -142,6 +142,14 @@ class Variant {
     }
   }
 
+  [[nodiscard]] bool transforms() const {
+    bool any = false;
+    for (int index = 0; index < count_; ++index) {
+      any = any || parts_[index].transform != nullptr;
+    }
+    return any;
+  }
+
   void transform(const HookContext<Scalar>& context, const ScoreTile<Scalar>& tile,
                  const RowTerms<Scalar>& terms) const {
     for (int index = 0; index < count_; ++index) {

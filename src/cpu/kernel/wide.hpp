@@ -57,10 +57,11 @@ class WideLayout {
     }
   }
 
+  // Also writes each lane's greatest score to `max`, which is cheap while they are in registers.
   void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
-             const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
+             const ScoreTile<Scalar>& tile, Scalar* max, Prefetcher& prefetcher) const {
     with_vectors(tile.panel,
-                 [&](auto vectors) { score<vectors()>(state, source, tile, prefetcher); });
+                 [&](auto vectors) { score<vectors()>(state, source, tile, max, prefetcher); });
   }
 
   // outputs = outputs * rescale + weights x values
@@ -88,7 +89,8 @@ class WideLayout {
   // V is copied into strips of kMicroRows columns, so that a micro-kernel reads one in order and
   // leaves the first-level cache to the weights.
   static Scalar* value_strip(const KeyTile<Scalar>& tile, int key, int column) {
-    return tile.v_copy + column * tile.keys.size() + (key - tile.keys.begin) / kPerWord * kMicroRows;
+    return tile.v_copy + column * tile.keys.size() +
+           (key - tile.keys.begin) / kPerWord * kMicroRows;
   }
 
   void load_values(const KeyTile<Scalar>& tile, Range part) const {
@@ -118,20 +120,32 @@ class WideLayout {
 
   template <int Vectors>
   [[gnu::noinline]] void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
-                               const ScoreTile<Scalar>& tile, Prefetcher& prefetcher) const {
+                               const ScoreTile<Scalar>& tile, Scalar* max,
+                               Prefetcher& prefetcher) const {
     constexpr int kWidth = Vectors * kLanes<Scalar>;
     const i64 stride = scratch_.key_stride;
     const auto* keys =
         Packing::as_words(source.k_copy) + (tile.first_key - source.keys.begin) * stride;
     const int steps = ceil_div(problem_.head_dim, kPerWord);
+    for (int lane = 0; lane < kWidth; lane += kLanes<Scalar>) {
+      store(max + lane, splat(-Math<Scalar>::kInfinity));
+    }
     for (int key = 0; key < tile.keys; key += kMicroRows) {
       prefetcher.step();
       Scalar* const scores = tile.scores + key * kWidth;
       const Scalar factor = scale_.after_product;
+      Vector<Scalar> greatest[Vectors];
       multiply<Packing, kMicroRows, Vectors>(
           {keys + key * stride, stride, 1, Packing::as_words(state.queries), kWidth, steps},
-          [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
-            store(scores + row * kWidth + vector * kLanes<Scalar>, sum * factor);
+          [&](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
+            const int lane = vector * kLanes<Scalar>;
+            const Vector<Scalar> score = sum * factor;
+            store(scores + row * kWidth + lane, score);
+            greatest[vector] =
+                Math<Scalar>::max(row == 0 ? load(max + lane) : greatest[vector], score);
+            if (row == kMicroRows - 1) {
+              store(max + lane, greatest[vector]);
+            }
           });
     }
   }
@@ -145,8 +159,8 @@ class WideLayout {
       prefetcher.step();
       Scalar* const outputs = state.outputs + column * kWidth;
       multiply<Packing, kMicroRows, Vectors>(
-          {Packing::as_words(value_strip(source, weights.first_key, column)), 1, kMicroRows, Packing::as_words(weights.scores), kWidth,
-           weights.keys / kPerWord},
+          {Packing::as_words(value_strip(source, weights.first_key, column)), 1, kMicroRows,
+           Packing::as_words(weights.scores), kWidth, weights.keys / kPerWord},
           [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
             Scalar* const output = outputs + row * kWidth + vector * kLanes<Scalar>;
             store(output, load(output) * load(rescale + vector * kLanes<Scalar>) + sum);
