@@ -14,7 +14,7 @@ constexpr int kTileKeys = 128;
 // A lone panel prefetches a whole tile at once, whose strided rows must all stay in the cache.
 constexpr int kLonePanelTileKeys = 64;
 // A block's queries and outputs stay in the second-level cache, beside one tile of K and V.
-constexpr int kBlockBytes = 384 << 10;
+constexpr int kBlockBytes = 768 << 10;
 constexpr int kMaxBlockPanels = 64;
 // Enough that the last block to finish leaves the other threads idle only briefly.
 constexpr int kBlocksPerThread = 6;
