@@ -130,7 +130,7 @@ class BlockForward {
         scratch_.panels + (current.kv_head - block_.kv_heads.begin) * panel_count_;
     const int end_key = tiles_.end * call_.tiling.tile_keys;
     const Range panels = panels_that_see(current.keys);
-    const int share_size = round_up(ceil_div(next.keys.size(), panels.size()), 2);
+    const int share_size = round_up(ceil_div(next.keys.size(), panels.size()), kMicroRows);
     Range share{next.keys.begin, next.keys.begin};
     for (int index = panels.begin; index < panels.end; ++index) {
       PanelState<Scalar>& state = states[index];

@@ -52,7 +52,8 @@ struct Scratch {
         values(arena.take<Scalar>(2 * tiling.tile_keys * value_stride)),
         scores(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),
         operand(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),
-        staging(arena.take<Scalar>(kLanes<Scalar> * greater(kMaxTileKeys, core::kMaxHeadDim))) {}
+        staging(arena.take<Scalar>(greater(kLanes<Scalar>, kMicroRows) *
+                                   greater(kMaxTileKeys, core::kMaxHeadDim))) {}
 
   int key_stride;
   int value_stride;
@@ -64,7 +65,7 @@ struct Scratch {
   Scalar* values;
   Scalar* scores;
   Scalar* operand;
-  Scalar* staging;  // a vector's worth of rows, on their way to or from a transposition
+  Scalar* staging;  // a few rows, on their way to or from a transposition, or into strips
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

@@ -48,12 +48,13 @@ class WideLayout {
     Packing::pack_lines(state.queries, padded(rows.columns), width, width, state.queries);
   }
 
+  // `part` is a multiple of key_step().
   void load_keys(const KeyTile<Scalar>& tile, Range part) const {
     const int first = part.begin - tile.keys.begin;
     Packing::read_keys(tile.key_rows(problem_, part), tile.k_copy + first * scratch_.key_stride,
                        scratch_.key_stride);
     for (int key = part.begin; key < part.end; key += kMicroRows) {
-      load_values(tile, {key, lesser(key + kMicroRows, part.end)});
+      load_values(tile, key);
     }
   }
 
@@ -93,16 +94,16 @@ class WideLayout {
            (key - tile.keys.begin) / kPerWord * kMicroRows;
   }
 
-  void load_values(const KeyTile<Scalar>& tile, Range part) const {
+  void load_values(const KeyTile<Scalar>& tile, int first_key) const {
     const int columns = padded(problem_.value_dim);
     Scalar* const rows = scratch_.staging;
-    read_rows(tile.value_rows(problem_, part), rows, columns);
-    Packing::pack_lines(rows, part.size(), columns, columns, rows);
-    const int lines = part.size() / kPerWord;
+    read_rows(tile.value_rows(problem_, {first_key, first_key + kMicroRows}), rows, columns);
+    Packing::pack_lines(rows, kMicroRows, columns, columns, rows);
     const int strip_size = tile.keys.size() * kMicroRows;
-    Scalar* strip = value_strip(tile, part.begin, 0);
+    Scalar* strip = value_strip(tile, first_key, 0);
     for (int column = 0; column < columns; column += kMicroRows, strip += strip_size) {
-      for (int line = 0; line < lines; ++line) {
+      TILEWISE_UNROLL
+      for (int line = 0; line < kMicroRows / kPerWord; ++line) {
         __builtin_memcpy(strip + line * kMicroRows, rows + line * columns + column,
                          kMicroRows * sizeof(Scalar));
       }
