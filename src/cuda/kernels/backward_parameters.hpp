@@ -19,8 +19,11 @@ TILEWISE_INLINE constexpr bool sees_nothing(float offset) { return offset > 3e38
 
 // One key has all of a huge row's weight, so its dP and sum(dO * O) are equal. Both are left out:
 // they would differ by a rounding error, which the scale and K could make as huge as the scores.
-TILEWISE_INLINE constexpr bool is_one_hot(float offset, float exact) {
-  return offset == 0 && exact != 0;
+// An offset of -0 marks such a query; no sum gives that.
+inline constexpr float kOneHotOffset = -0.0F;
+
+TILEWISE_INLINE constexpr bool is_one_hot(float offset) {
+  return __builtin_bit_cast(core::u32, offset) == 1U << 31;
 }
 
 // Each sequence's queries are padded to whole tiles, so that no copy needs bounds.

@@ -52,9 +52,11 @@ TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const
     const core::Strided& d_lse = parameters.problem.d_lse;
     if (state.sum != 0) {
       const bool is_huge = tile::is_huge(state.max);
-      values[kOffset] = (is_huge ? 0 : state.max * tile::kLog2E) + log2f(state.sum);
+      const bool one_hot = is_huge && state.sum == 1;
+      values[kOffset] =
+          one_hot ? kOneHotOffset : (is_huge ? 0 : state.max * tile::kLog2E) + log2f(state.sum);
       values[kExact] = is_huge ? state.max : 0;
-      values[kDelta] = (is_one_hot(values[kOffset], values[kExact]) ? 0 : dot) -
+      values[kDelta] = (one_hot ? 0 : dot) -
                        (d_lse.data == nullptr ? 0 : *d_lse.at<float>(work.batch, work.head, row));
     }
     if (parameters.sink_shares.data != nullptr) {

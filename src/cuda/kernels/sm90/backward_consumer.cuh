@@ -186,8 +186,7 @@ class BackwardConsumer {
     const float* staged = shared_.query_arrays(columns_.stage());
     if (__builtin_expect(any_is_huge_, false)) {
       gradients.for_each([&](float& gradient, int half, int element) {
-        const float offset = queries_.at(staged, kOffset, half, element);
-        gradient = is_one_hot(offset, queries_.at(staged, kExact, half, element)) ? 0 : gradient;
+        gradient = is_one_hot(queries_.at(staged, kOffset, half, element)) ? 0 : gradient;
       });
     }
     const float gain = Variant::gain(problem_.features);
