@@ -11,7 +11,7 @@ namespace {
 using core::ceil_div;
 using core::i64;
 
-constexpr int kTileKeys = 128;
+constexpr int kTileKeys = 64;
 // A block's panels stay in the second-level cache, beside one tile's keys, values and gradients.
 constexpr int kBlockBytes = 512 << 10;
 constexpr int kMaxBlockPanels = 64;

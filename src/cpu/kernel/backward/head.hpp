@@ -19,6 +19,8 @@ class HeadBackward {
         sums_(sums),
         sequence_(forward_.batch.sequence(task.sequence)),
         rows_(i64{sequence_.queries} * forward_.group_size()),
+        stored_keys_(stored_keys_of(forward_.batch, task.sequence)),
+        unwritten_tile_(own_tile(0)),
         layout_(forward_, scratch),
         panels_(call, task, scratch, sums, layout_) {}
 
@@ -32,18 +34,30 @@ class HeadBackward {
     const i64 blocks = ceil_div<i64>(panels, call_.block_panels);
     for (i64 block = 0, first = 0; block < blocks; ++block, first += panel_count_) {
       panel_count_ = static_cast<int>((panels - first) / (blocks - block));
-      run_block(first);
+      run_block(first, is_last_wave() && block == blocks - 1);
     }
     if (is_last_wave()) {
-      write_sums(sums_.dk, forward_.head_dim, layout_.dk_factor(), call_.problem.dk);
-      write_sums(sums_.dv, forward_.value_dim, 1, call_.problem.dv);
+      write_tiles(stored_keys_);
     }
   }
 
  private:
   using State = BackwardPanel<Scalar>;
 
+  // Of each tensor in one turn, so that the prefetcher has room for all.
+  static constexpr int kMostPrefetchedKeys = kMaxTileKeys / 4;
+
   [[nodiscard]] bool is_last_wave() const { return task_.wave == task_.shares - 1; }
+
+  [[nodiscard]] bool writes_dq() const {
+    return is_last_wave() && call_.problem.dq.data != nullptr;
+  }
+
+  // Those past the sequence's length too.
+  static int stored_keys_of(core::Batch batch, int sequence) {
+    batch.key_lengths = {};
+    return batch.sequence(sequence).keys;
+  }
 
   // The first tile of this task's hand that is not before `tile`.
   [[nodiscard]] int own_tile(int tile) const {
@@ -67,27 +81,42 @@ class HeadBackward {
     }
   }
 
-  // Keys past the sequence's length are written too.
-  void write_sums(Scalar* sums, int columns, Scalar factor, const core::Strided& gradient) const {
-    if (gradient.data == nullptr) {
-      return;
-    }
-    core::Batch whole = forward_.batch;
-    whole.key_lengths = {};
-    const int keys = whole.sequence(task_.sequence).keys;
+  // This hand's tiles of dK and dV that start before `end_key` and are not written yet.
+  void write_tiles(int end_key) {
     const int size = call_.tile_keys;
-    fill_zero(scratch_.staging, padded(columns));
-    for (int first = own_tile(0) * size; first < keys; first += task_.shares * size) {
-      for (int key = first; key < lesser(first + size, keys); ++key) {
-        Scalar* row = scratch_.staging;
-        if (key < sequence_.keys) {
-          row = sums + i64{key} * padded(columns);
-          scale_row(row, padded(columns), factor);
-        }
-        write_row(row, columns, gradient,
-                  gradient.index(task_.sequence, task_.kv_head, sequence_.k_start + key));
-      }
+    for (; unwritten_tile_ * size < end_key; unwritten_tile_ += task_.shares) {
+      const Range keys{unwritten_tile_ * size, lesser((unwritten_tile_ + 1) * size, stored_keys_)};
+      write_sums(sums_.dk, keys, forward_.head_dim, layout_.dk_factor(), call_.problem.dk);
+      write_sums(sums_.dv, keys, forward_.value_dim, 1, call_.problem.dv);
     }
+  }
+
+  void write_sums(Scalar* sums, Range keys, int columns, Scalar factor,
+                  const core::Strided& gradient) const {
+    fill_zero(scratch_.staging, padded(columns));
+    for (int key = keys.begin; gradient.data != nullptr && key < keys.end; ++key) {
+      Scalar* row = scratch_.staging;
+      if (key < sequence_.keys) {
+        row = sums + i64{key} * padded(columns);
+        scale_row(row, padded(columns), factor);
+      }
+      write_row(row, columns, gradient, index_of(gradient, key));
+    }
+  }
+
+  [[nodiscard]] i64 index_of(const core::Strided& gradient, int key) const {
+    return gradient.index(task_.sequence, task_.kv_head, sequence_.k_start + key);
+  }
+
+  void prefetch_rows(const core::Strided& gradient, Range keys, int columns,
+                     Prefetcher& prefetcher) const {
+    Address rows[kMostPrefetchedKeys];
+    const int count =
+        gradient.data == nullptr ? 0 : Range{keys.begin, lesser(keys.end, stored_keys_)}.size();
+    for (int row = 0; row < count; ++row) {
+      rows[row] = address_of(gradient, index_of(gradient, keys.begin + row));
+    }
+    prefetcher.add({gradient, rows, count, columns});
   }
 
   void lay_out_panel(int slot, i64 panel) {
@@ -102,21 +131,26 @@ class HeadBackward {
     state.d_out = {take(scratch_.value_stride), take(scratch_.value_stride)};
     state.dq = sums_.dq == nullptr ? take(scratch_.key_stride)
                                    : sums_.dq + first_row * padded(forward_.head_dim);
-    state.started = false;
+    state.first_row = first_row;
+    panels_.lay_out(state);
   }
 
-  void run_block(i64 first_panel) {
+  void run_block(i64 first_panel, bool completes_keys) {
     for (int slot = 0; slot < panel_count_; ++slot) {
       lay_out_panel(slot, (first_panel + slot) * task_.shares + task_.share);
     }
-    seen_ = {scratch_.panels[0].panel.seen_by_any.begin,
-             scratch_.panels[panel_count_ - 1].panel.seen_by_any.end};
-    int tile = own_tile(seen_.begin / call_.tile_keys);
-    const KeyTile<Scalar>* current = &locate(tile);
+    const Range seen{scratch_.panels[0].panel.seen_by_any.begin,
+                     scratch_.panels[panel_count_ - 1].panel.seen_by_any.end};
+    find_peaked_deltas();
+    int tile = own_tile(seen.begin / call_.tile_keys);
+    const KeyTile<Scalar>* current = &locate(tile, seen);
     while (panels_.needs_tiles() && current->keys.size() > 0) {
       tile += task_.shares;
-      const KeyTile<Scalar>& next = locate(tile);
-      visit_tile(*current, next);
+      const KeyTile<Scalar>& next = locate(tile, seen);
+      visit_tile(*current, next, completes_keys);
+      if (completes_keys) {
+        write_tiles(lesser(current->keys.end, stored_keys_));
+      }
       current = &next;
     }
     for (int slot = 0; slot < panel_count_; ++slot) {
@@ -124,33 +158,99 @@ class HeadBackward {
       if (!state.started && task_.wave == 0) {
         panels_.start(state);
       }
-      if (is_last_wave() && call_.problem.dq.data != nullptr) {
+      if (writes_dq() && !state.finished) {
         panels_.write_dq(state);
       }
     }
   }
 
-  const KeyTile<Scalar>& locate(int tile) {
+  // A pass of its own, over the tiles of every hand.
+  void find_peaked_deltas() {
+    Range wanted{sequence_.keys, 0};
+    for_each_peaked([&](State& state) {
+      panels_.start(state);
+      wanted = {lesser(wanted.begin, state.panel.seen_by_any.begin), state.panel.seen_by_any.end};
+    });
+    for (int tile = wanted.begin / call_.tile_keys;
+         wanted.size() > 0 && tile * call_.tile_keys < wanted.end; ++tile) {
+      const KeyTile<Scalar>& located = locate(tile, wanted);
+      layout_.load_keys(located);
+      for_each_peaked([&](State& state) {
+        if (const Range keys = trim(located.keys, state.panel.seen_by_any); keys.size() > 0) {
+          panels_.add_to_weighted_sum(state, keys);
+        }
+      });
+    }
+    for_each_peaked([&](State& state) { panels_.complete_delta(state); });
+  }
+
+  template <class Visitor>
+  void for_each_peaked(const Visitor& visit) const {
+    for (int slot = 0; slot < panel_count_; ++slot) {
+      if (scratch_.panels[slot].peaked) {
+        visit(scratch_.panels[slot]);
+      }
+    }
+  }
+
+  const KeyTile<Scalar>& locate(int tile, Range wanted) {
     KeyTile<Scalar>& located = scratch_.tiles[tile / task_.shares % 2];
     located.kv_head = task_.kv_head;
-    located.keys = trim({tile * call_.tile_keys, (tile + 1) * call_.tile_keys}, seen_);
-    locate_keys(forward_, task_.sequence, sequence_, seen_, located);
+    located.keys = trim({tile * call_.tile_keys, (tile + 1) * call_.tile_keys}, wanted);
+    locate_keys(forward_, task_.sequence, sequence_, wanted, located);
     return located;
   }
 
-  void visit_tile(const KeyTile<Scalar>& current, const KeyTile<Scalar>& /*next*/) {
-    layout_.load_keys(current);
+  // They are consecutive, as the band only moves forwards.
+  [[nodiscard]] Range panels_that_see(Range keys) const {
+    Range found{panel_count_, 0};
     for (int slot = 0; slot < panel_count_; ++slot) {
-      State& state = scratch_.panels[slot];
-      const Range keys = trim(current.keys, state.panel.seen_by_any);
-      if (keys.size() == 0) {
-        continue;
+      if (trim(keys, scratch_.panels[slot].panel.seen_by_any).size() > 0) {
+        found = {lesser(found.begin, slot), slot + 1};
       }
+    }
+    return found;
+  }
+
+  // Memory traffic hides behind arithmetic: each panel's turn prefetches what is touched soon
+  // after.
+  void visit_tile(const KeyTile<Scalar>& current, const KeyTile<Scalar>& next,
+                  bool completes_keys) {
+    const Range slots = panels_that_see(current.keys);
+    if (slots.size() == 0) {
+      return;
+    }
+    layout_.load_keys(current);
+    for (int slot = slots.begin; slot < slots.end; ++slot) {
+      State& state = scratch_.panels[slot];
+      const auto share_of = [&](Range keys) {
+        const int size = lesser(ceil_div(keys.size(), slots.size()), kMostPrefetchedKeys);
+        const int first = lesser(keys.begin + (slot - slots.begin) * size, keys.end);
+        return Range{first, lesser(first + size, keys.end)};
+      };
+      const bool finishes = writes_dq() && state.panel.seen_by_any.end <= current.keys.end;
+
       Prefetcher prefetcher;
+      prefetcher.add(next.key_rows(forward_, share_of(next.keys)));
+      prefetcher.add(next.value_rows(forward_, share_of(next.keys)));
+      if (completes_keys) {
+        prefetch_rows(call_.problem.dk, share_of(current.keys), forward_.head_dim, prefetcher);
+        prefetch_rows(call_.problem.dv, share_of(current.keys), forward_.value_dim, prefetcher);
+      }
+      if (finishes) {
+        prefetcher.add(panels_.rows_of(call_.problem.dq, state).list(forward_.head_dim));
+      }
+      if (slot + 1 < slots.end && !scratch_.panels[slot + 1].started) {
+        panels_.prefetch_inputs(scratch_.panels[slot + 1], prefetcher);
+      }
+
       if (!state.started) {
         panels_.start(state);
       }
-      panels_.visit(state, keys, prefetcher);
+      panels_.visit(state, trim(current.keys, state.panel.seen_by_any), prefetcher);
+      if (finishes) {
+        panels_.write_dq(state);
+      }
     }
   }
 
@@ -161,10 +261,11 @@ class HeadBackward {
   const HeadSums<Scalar>& sums_;
   core::Sequence sequence_;
   i64 rows_;
+  int stored_keys_;
+  int unwritten_tile_;
   BackwardLayout<Packing> layout_;
   PanelBackward<Packing> panels_;
   int panel_count_ = 0;  // of the current block
-  Range seen_;           // the keys that it sees
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

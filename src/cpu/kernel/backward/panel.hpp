@@ -36,48 +36,81 @@ class PanelBackward {
 
   [[nodiscard]] bool needs_tiles() const { return needs_d_scores_ || sums_.dv != nullptr; }
 
+  void lay_out(State& state) const {
+    load_statistics(state);
+    state.started = false;
+    state.finished = false;
+    state.peaked = task_.wave == 0 && is_peaked(state);
+  }
+
   void start(State& state) const {
     state.started = true;
-    load_statistics(state);
     variant_.find_row_terms(task_.sequence, state.panel, state.row_terms);
     Address rows[kPanelRows<Scalar>];
     layout_.load_queries(seeing_rows(state, forward_.q, forward_.head_dim, rows), state.q);
     layout_.load_d_out(seeing_rows(state, problem_.d_out, forward_.value_dim, rows), state.d_out);
-    layout_.dot_outputs(seeing_rows(state, forward_.out, forward_.value_dim, rows), state.d_out,
-                        state.softmax.delta);
-    subtract_d_lse(state);
+    Scalar* const delta = state.softmax.delta;
+    if (task_.wave > 0) {
+      __builtin_memcpy(delta, sums_.deltas + state.first_row, sizeof(state.softmax.delta));
+      return;
+    }
+    fill_zero(state.dq, padded(forward_.head_dim) * state.panel.width);
+    if (state.peaked) {
+      fill_zero(delta, kPanelRows<Scalar>);
+      fill_zero(state.weighted_sum, kPanelRows<Scalar>);
+    } else {
+      layout_.dot_outputs(seeing_rows(state, forward_.out, forward_.value_dim, rows), state.d_out,
+                          state.weighted_sum);
+      complete_delta(state);
+    }
+  }
+
+  // For a peaked panel, whose delta is 0 so far.
+  void add_to_weighted_sum(State& state, Range keys) const {
+    Prefetcher idle;
+    rebuild(state, keys, true, idle);
+    const int width = state.panel.width;
+    for (int lane = 0; lane < width; lane += kLanes<Scalar>) {
+      Vector<Scalar> sum{};
+      for (int key = 0; key < keys.size(); key += kLineStep) {
+        const Scalar* terms = scratch_.d_scores + key * width + lane;
+        sum += (load(terms) + load(terms + width)) +
+               (load(terms + 2 * width) + load(terms + 3 * width));
+      }
+      store(state.weighted_sum + lane, load(state.weighted_sum + lane) + sum);
+    }
+  }
+
+  void complete_delta(State& state) const {
+    for (int row = 0; row < state.panel.width; ++row) {
+      const bool has_d_lse = problem_.d_lse.data != nullptr && !state.softmax.is_blind(row);
+      state.softmax.delta[row] =
+          state.weighted_sum[row] -
+          (has_d_lse ? scalar_at(problem_.d_lse, state.panel.places[row]) : 0);
+    }
+    gradients_.add_extra_logit_gradients(state.panel, state.softmax);
+    if (sums_.deltas != nullptr) {
+      __builtin_memcpy(sums_.deltas + state.first_row, state.softmax.delta,
+                       sizeof(state.softmax.delta));
+    }
+  }
+
+  void prefetch_inputs(const State& state, Prefetcher& prefetcher) const {
+    prefetcher.add(rows_of(forward_.q, state).list(forward_.head_dim));
+    prefetcher.add(rows_of(problem_.d_out, state).list(forward_.value_dim));
     if (task_.wave == 0) {
-      fill_zero(state.dq, padded(forward_.head_dim) * state.panel.width);
-      gradients_.add_extra_logit_gradients(state.panel, state.softmax);
+      prefetcher.add(rows_of(forward_.out, state).list(forward_.value_dim));
     }
   }
 
   void visit(const State& state, Range keys, Prefetcher& prefetcher) const {
-    const Panel<Scalar>& panel = state.panel;
-    const ScoreTile<Scalar> weights{panel, scratch_.weights, keys.begin, keys.size()};
-    const ScoreTile<Scalar> d_scores{panel, scratch_.d_scores, keys.begin, keys.size()};
-    const ScoreTile<Scalar> kept{panel, scratch_.spare, keys.begin, keys.size()};
-
-    layout_.score(state, weights, prefetcher);
-    gradients_.transform(weights, state.row_terms);
-    if (keys.begin < panel.seen_by_all.begin || keys.end > panel.seen_by_all.end) {
-      hide_outside_band(weights);
-    }
-    if (needs_d_scores_) {
-      layout_.find_weight_gradients(state, d_scores, prefetcher);
-    }
-    if (gradients_.drops_weights()) {
-      fill_ones(kept);
-      variant_.drop(kept, state.row_terms);
-      if (needs_d_scores_) {
-        multiply_by(kept, d_scores);
-      }
-    }
-    state.softmax.differentiate(weights, needs_d_scores_ ? d_scores.scores : nullptr);
-
+    const ScoreTile<Scalar> weights = tile_of(state, keys, scratch_.weights);
+    const ScoreTile<Scalar> d_scores = tile_of(state, keys, scratch_.d_scores);
+    prefetcher.spread_over(4 * keys.size() / kMicroRows);
+    rebuild(state, keys, needs_d_scores_, prefetcher);
     if (sums_.dv != nullptr) {
       if (gradients_.drops_weights()) {
-        multiply_by(kept, weights);
+        multiply_by(tile_of(state, keys, scratch_.spare), weights);
       }
       layout_.add_to_dv(state, weights, sums_.dv, prefetcher);
     }
@@ -92,7 +125,8 @@ class PanelBackward {
     }
   }
 
-  void write_dq(const State& state) const {
+  void write_dq(State& state) const {
+    state.finished = true;
     const Panel<Scalar>& panel = state.panel;
     const int columns = padded(forward_.head_dim);
     scale_row(state.dq, columns * panel.width, layout_.dq_factor());
@@ -139,12 +173,43 @@ class PanelBackward {
     return {tensor, addresses, state.panel.width, columns};
   }
 
-  void subtract_d_lse(State& state) const {
-    for (int row = 0; problem_.d_lse.data != nullptr && row < state.panel.rows; ++row) {
-      if (!state.softmax.is_blind(row)) {
-        state.softmax.delta[row] -= scalar_at(problem_.d_lse, state.panel.places[row]);
+  // The weights before dropout, dropout's factors, and perhaps the transformed scores' gradients.
+  void rebuild(const State& state, Range keys, bool with_gradients, Prefetcher& prefetcher) const {
+    const ScoreTile<Scalar> weights = tile_of(state, keys, scratch_.weights);
+    const ScoreTile<Scalar> d_scores = tile_of(state, keys, scratch_.d_scores);
+    layout_.score(state, weights, prefetcher);
+    gradients_.transform(weights, state.row_terms);
+    if (keys.begin < state.panel.seen_by_all.begin || keys.end > state.panel.seen_by_all.end) {
+      hide_outside_band(weights);
+    }
+    if (with_gradients) {
+      layout_.find_weight_gradients(state, d_scores, prefetcher);
+    }
+    if (gradients_.drops_weights()) {
+      const ScoreTile<Scalar> factors = tile_of(state, keys, scratch_.spare);
+      fill_ones(factors);
+      variant_.drop(factors, state.row_terms);
+      if (with_gradients) {
+        multiply_by(factors, d_scores);
       }
     }
+    state.softmax.differentiate(weights, with_gradients ? d_scores.scores : nullptr);
+  }
+
+  // Where a few keys have most of the weight, dP - delta keeps little but dP's rounding errors,
+  // unless delta is summed from that very dP. Narrower types lose more than that anyway.
+  [[nodiscard]] bool is_peaked(const State& state) const {
+    constexpr Scalar kPeakWeight = 0.25;
+    bool found = false;
+    for (int row = 0; row < state.panel.rows; ++row) {
+      found = found || state.softmax.inverse_sum[row] > kPeakWeight;
+    }
+    return found && forward_.q.type == core::Element::Float32 &&
+           (needs_d_scores_ || gradients_.needs_deltas());
+  }
+
+  static ScoreTile<Scalar> tile_of(const State& state, Range keys, Scalar* memory) {
+    return {state.panel, memory, keys.begin, keys.size()};
   }
 
   static void fill_ones(const ScoreTile<Scalar>& tile) {

@@ -20,8 +20,12 @@ struct BackwardPanel {
   RowTerms<Scalar> row_terms;
   BothWays<Scalar> q;
   BothWays<Scalar> d_out;
-  Scalar* dq;  // by column
+  i64 first_row;
+  Scalar* dq;                               // by column
+  Scalar weighted_sum[kPanelRows<Scalar>];  // of dP, which equals dO · O
+  bool peaked;
   bool started;
+  bool finished;
 };
 
 // One worker's memory. Its size does not depend on sequence lengths.
@@ -74,14 +78,18 @@ struct HeadSums {
     dk = take(problem.dk, keys, problem.forward.head_dim);
     dv = take(problem.dv, keys, problem.forward.value_dim);
     if (shares > 1) {
-      const i64 rows = i64{sequence.queries} * problem.forward.group_size();
-      dq = take(problem.dq, round_up<i64>(rows, kPanelRows<Scalar>), problem.forward.head_dim);
+      const i64 rows =
+          round_up<i64>(i64{sequence.queries} * problem.forward.group_size(), kPanelRows<Scalar>);
+      dq = take(problem.dq, rows, problem.forward.head_dim);
+      deltas = arena.take<Scalar>(rows);
     }
   }
 
   Scalar* dk;
   Scalar* dv;
-  Scalar* dq = nullptr;  // between waves, panel after panel
+  // Between waves, panel after panel.
+  Scalar* dq = nullptr;
+  Scalar* deltas = nullptr;
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

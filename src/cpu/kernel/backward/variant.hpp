@@ -155,11 +155,13 @@ class BackwardVariant {
       if constexpr (core::HasExtraLogit<Part, M>) {
         hooks.extra_logit = wanted ? &PartHooks<Scalar, Part>::extra_logit : nullptr;
       }
+      needs_deltas_ = needs_deltas_ || wanted;
       drops_weights_ = drops_weights_ || core::DropsWeights<Part>;
     });
   }
 
   [[nodiscard]] bool needs_score_gradients() const { return needs_score_gradients_; }
+  [[nodiscard]] bool needs_deltas() const { return needs_deltas_; }
   [[nodiscard]] bool drops_weights() const { return drops_weights_; }
 
   // Like Variant::transform, but keeps what pass_back needs.
@@ -200,9 +202,9 @@ class BackwardVariant {
     for (int index = 0; index < count_; ++index) {
       const Hooks& hooks = parts_[index];
       for (int row = 0; hooks.extra_logit != nullptr && row < panel.rows; ++row) {
-        const Scalar logit = hooks.extra_logit(hooks.part, context_.batch, panel.places[row].head);
-        const Scalar weight =
-            Math<Scalar>::exp(logit - softmax.max[row]) * softmax.inverse_sum[row];
+        const double logit = hooks.extra_logit(hooks.part, context_.batch, panel.places[row].head);
+        const double weight =
+            Math<double>::exp(logit - softmax.max[row]) * softmax.inverse_sum[row];
         PartSums(*hooks.sums, context_).add_to_row(panel.places[row], -weight * softmax.delta[row]);
       }
     }
@@ -231,6 +233,7 @@ class BackwardVariant {
   Hooks parts_[kMaxParts];
   int count_ = 0;
   bool needs_score_gradients_ = false;
+  bool needs_deltas_ = false;
   bool drops_weights_ = false;
 };
 
