@@ -12,26 +12,18 @@ class Runner(Protocol):
     def merge(self, arrays: tuple[Any, ...]) -> tuple[Any, Any]: ...
 
 
-_runners: dict[type, Runner] = {}
-
-
+# Nothing is cached: torch.compile would compile its first caller again once the cache had changed.
 def runner_for(array: object, name: str) -> Runner:
-    runner = _runners.get(type(array))
-    if runner is None:
-        runner = _runners[type(array)] = _load_runner(array, name)
-    return runner
-
-
-def _load_runner(array: object, name: str) -> Runner:
-    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        from tilewise import _torch_runner
+        import tilewise._torch_runner
 
-        return _torch_runner
+        return tilewise._torch_runner
+    numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(array, numpy.ndarray):
-        from tilewise import _numpy
+        import tilewise._numpy
 
-        return _numpy
+        return tilewise._numpy
     raise TypeError(
         f"{name} is a {type(array).__name__}; it must be a torch.Tensor or a numpy.ndarray"
     )

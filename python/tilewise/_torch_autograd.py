@@ -4,7 +4,7 @@ An eager call takes a Function that calls the native module directly, which cost
 call takes the operators. torch.func accepts neither, and takes Functions around the operators.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +17,8 @@ from tilewise._call import Inputs, Options
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
 
 def is_eager(tensor: Tensor) -> bool:
     """Whether the tensor's memory may be read with nothing of PyTorch's looking on."""
@@ -25,7 +27,8 @@ def is_eager(tensor: Tensor) -> bool:
         or type(tensor) not in _PLAIN_TYPES
         or tensor.is_meta
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
+        or is_jit_tracing()
+        or torch._C._functorch.is_legacy_batchedtensor(tensor)
         or is_transformed()
     )
 
@@ -35,14 +38,14 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def refuse_forward_mode(*_: Any) -> NoReturn:
+def _refuse_forward_mode(ctx: Any, *_: Any) -> NoReturn:
     raise NotImplementedError(
         "tilewise has no forward-mode derivative (jvp, jacfwd); use reverse mode "
         "(backward, grad, vjp, jacrev)"
     )
 
 
-def _refuse_second_derivative(*_: Any) -> NoReturn:
+def _refuse_second_derivative(ctx: Any, *_: Any) -> NoReturn:
     raise NotImplementedError(
         "tilewise has no second derivative: its gradients cannot be differentiated again"
     )
@@ -63,14 +66,17 @@ def _attention_backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_
     inputs, wanted = Inputs(*tensors), ctx.needs_input_grad[: len(tensors)]
     if d_out is None:
         d_out = torch.zeros_like(out)
+    if state.shape[-1] == 0:  # the call was exported with gradients turned off
+        state = operators.attention(*operators.flatten(inputs, ctx.options), True)[2]
     rest = (wanted, out, state, d_out, d_lse)
     gradients: Sequence[Tensor | None]
     if is_eager(d_out) and not torch.is_grad_enabled():
         gradients = _torch.attention_backward(inputs, ctx.options, *rest)
     else:
         call = operators.flatten(inputs, ctx.options)
-        found = iter(_run_backward(operators.attention_backward, *call, *rest))
-        gradients = [next(found) if is_wanted else None for is_wanted in wanted]
+        results = _run_backward(operators.attention_backward, *call, *rest)
+        found = Inputs(**dict(zip(operators.DIFFERENTIABLE, results, strict=True)))
+        gradients = [x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True)]
     return *gradients, *(None,) * (len(ctx.needs_input_grad) - len(tensors))
 
 
@@ -83,7 +89,7 @@ def _save_attention(ctx: Any, inputs: Inputs, options: Options, out: Tensor, sta
 def _save_attention_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     out, _, state = output
     ctx.mark_non_differentiable(state)
-    _save_attention(ctx, *operators.unflatten(inputs), out, state)
+    _save_attention(ctx, *operators.unflatten(inputs[:-1]), out, state)
 
 
 def _merge_backward(
@@ -138,7 +144,7 @@ class EagerMerge(torch.autograd.Function):
 
 class _Transformed(torch.autograd.Function):
     generate_vmap_rule = True
-    jvp = staticmethod(refuse_forward_mode)
+    jvp = staticmethod(_refuse_forward_mode)
 
 
 class TransformedAttention(_Transformed):
@@ -162,7 +168,7 @@ class TransformedMerge(_Transformed):
 class _TransformedBackward(_Transformed):
     @staticmethod
     def forward(*arguments: Any) -> Any:
-        return tuple(arguments[0](*arguments[1:]))
+        return arguments[0](*arguments[1:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
 
 from tilewise import _torch, _torch_vmap
 from tilewise._call import Inputs, Options
 
+DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
 _INPUT_COUNT = len(Inputs._fields)
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? q_offsets, Tensor? k_offsets, Tensor? key_lengths, "
@@ -41,7 +43,7 @@ def _define(
     run: Callable[..., Any],
     allocate: Callable[..., Any],
     has_batch: Callable[..., bool],
-) -> torch.library.CustomOpDef:
+) -> CustomOpDef:
     operator = torch.library.custom_op(f"tilewise::{name}", run, mutates_args=(), schema=schema)
     operator.register_fake(allocate)
     operator.register_vmap(_torch_vmap.rule(operator, allocate, has_batch))
@@ -59,26 +61,37 @@ def _new_lse(out: Tensor, *trailing: int) -> Tensor:
     return out.new_empty((*batch, heads, queries, *trailing), dtype=dtype)
 
 
-def _attention(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return _torch.attention(*unflatten(call), True, True)
+def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *call, keeps_state = arguments
+    out, lse, state = _torch.attention(*unflatten(call), True, keeps_state)
+    return out, lse, state if keeps_state else _new_lse(out, 0)
 
 
-def _new_attention(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _new_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *call, keeps_state = arguments
     (q, _, v, *_), options = unflatten(call)
     out = _torch.new_rows(q, (*q.shape[:-1], v.shape[-1]), options.heads_outermost)
-    return out, _new_lse(out), _new_lse(out, 2)
+    return out, _new_lse(out), _new_lse(out, 2 if keeps_state else 0)
 
 
-def _attention_backward(*arguments: Any) -> list[Tensor]:
+def _as_results(d: Inputs, q: Tensor) -> tuple[Tensor, ...]:
+    # A list would not do: autograd's own vmap (is_grads_batched) takes a fixed number of tensors.
+    gradients = (getattr(d, name) for name in DIFFERENTIABLE)
+    return tuple(q.new_empty(0) if gradient is None else gradient for gradient in gradients)
+
+
+def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
     *call, wanted, out, state, d_out, d_lse = arguments
+    # The library refuses broadcast results of forward, and vmap makes them when samples share one.
+    out, state = (x.contiguous() if 0 in x.stride() else x for x in (out, state))
     gradients = _torch.attention_backward(*unflatten(call), wanted, out, state, d_out, d_lse)
-    return [gradient for gradient in gradients if gradient is not None]
+    return _as_results(gradients, call[0])
 
 
-def _new_attention_backward(*arguments: Any) -> list[Tensor]:
+def _new_attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
     *call, wanted, _, _, _, _ = arguments
     gradients = _torch.new_gradients(*unflatten(call), wanted)
-    return [gradient for gradient in gradients if gradient is not None]
+    return _as_results(gradients, call[0])
 
 
 def _call_has_batch(*call: Any) -> bool:
@@ -98,17 +111,19 @@ def _new_part(out: Tensor, *_: Tensor) -> _torch.Pair:
     return out.new_empty(out.shape), _new_lse(out)
 
 
+# Gives the output, the LSE and the state that backward reads, which is empty unless it is kept.
 attention = _define(
     "attention",
-    f"({_CALL}) -> (Tensor, Tensor, Tensor)",
+    f"({_CALL}, bool keeps_state) -> (Tensor, Tensor, Tensor)",
     _attention,
     _new_attention,
     _call_has_batch,
 )
-# `wanted` has an entry for each tensor of the call, and the result one for each that is true.
+# `wanted` has an entry for each tensor of the call. A gradient that is not wanted is empty.
 attention_backward = _define(
     "attention_backward",
-    f"({_CALL}, bool[] wanted, Tensor out, Tensor state, Tensor d_out, Tensor? d_lse) -> Tensor[]",
+    f"({_CALL}, bool[] wanted, Tensor out, Tensor state, Tensor d_out, Tensor? d_lse) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _attention_backward,
     _new_attention_backward,
     _call_has_batch,

@@ -50,12 +50,9 @@ def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, A
         inputs = inputs._replace(dropout_seed=seed)
 
     if not autograd.is_eager(inputs.q):
-        run = (
-            autograd.TransformedAttention.apply
-            if autograd.is_transformed()
-            else operators.attention
-        )
-        out, lse, _ = run(*operators.flatten(inputs, options))
+        # torch.jit.trace checks a trace against a second one, which it takes without gradients.
+        keeps_state = torch.is_grad_enabled() or autograd.is_jit_tracing()
+        out, lse, _ = _traced_attention(*operators.flatten(inputs, options), keeps_state)
     elif _needs_gradient(inputs):
         out, lse = autograd.EagerAttention.apply(*inputs, options, wants_lse)
     else:
@@ -65,12 +62,29 @@ def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, A
 
 def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
     if not autograd.is_eager(arrays[0]):
-        is_transformed = autograd.is_transformed()
-        out, lse = (
-            autograd.TransformedMerge.apply(*arrays) if is_transformed else operators.merge(arrays)
-        )
+        out, lse = _traced_merge(*arrays)
     elif _needs_gradient(arrays):
         out, lse = autograd.EagerMerge.apply(*arrays)
     else:
         out, lse = _torch.merge(arrays)
     return out, lse
+
+
+def _traced_attention(*call: Any) -> Any:
+    if not autograd.is_transformed():
+        return operators.attention(*call)
+    if not torch.compiler.is_compiling():
+        return autograd.TransformedAttention.apply(*call)
+    from tilewise import _torch_compile
+
+    return _torch_compile.attention(*call)
+
+
+def _traced_merge(*arrays: Any) -> Any:
+    if not autograd.is_transformed():
+        return operators.merge(arrays)
+    if not torch.compiler.is_compiling():
+        return autograd.TransformedMerge.apply(*arrays)
+    from tilewise import _torch_compile
+
+    return _torch_compile.merge(*arrays)

@@ -32,7 +32,7 @@ def rule(
             outputs = [x.new_empty((0, *x.shape)) for x in allocate(*sample)]
         elif has_batch(*sample):
             joint = operator(*each(lambda x: x.flatten(0, 1)))
-            outputs = [x.unflatten(0, (count, len(x) // count)) for x in joint]
+            outputs = [torch.unflatten(x, 0, (count, x.shape[0] // count)) for x in joint]
         else:
             samples = [operator(*each(itemgetter(index))) for index in range(count)]
             outputs = [torch.stack(column) for column in zip(*samples, strict=True)]
