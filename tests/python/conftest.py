@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-pytest.register_assert_rewrite("oracle", "inputs", "models")
+pytest.register_assert_rewrite("oracle", "gradient_oracle", "inputs", "models", "training")
 
 import paths  # noqa: E402
 from inputs import Maker  # noqa: E402
@@ -42,6 +42,11 @@ def _outputs_start_as_nan(monkeypatch):
         monkeypatch.setattr(module, "LIBRARY", module.LIBRARY._replace(empty=empty))
 
 
+@pytest.fixture(autouse=True)
+def _dropout_is_seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(params=paths.DEVICES)
 def device(request):
     return request.param
@@ -53,26 +58,37 @@ def make(device):
     return Maker(device, torch.float32 if device == "cpu" else torch.bfloat16)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param((path, dtype), id=f"{path}-{paths.name_of(dtype)}", marks=paths.marks_of(path))
-        for path in paths.CPU_PATHS + paths.GPU_PATHS
-        for dtype in path.dtypes
-    ]
-)
-def each(request):
-    """Like `make`, but once for each path and type, with that path forced."""
-    path, dtype = request.param
-    with path.forced():
-        yield Maker(path.device, dtype, path)
+def _each_fixture(all_paths):
+    @pytest.fixture(
+        params=[
+            pytest.param(
+                (path, dtype), id=f"{path}-{paths.name_of(dtype)}", marks=paths.marks_of(path)
+            )
+            for path in all_paths
+            for dtype in path.dtypes
+        ]
+    )
+    def fixture(request):
+        """Like `make`, but once for each path and type, with that path forced."""
+        path, dtype = request.param
+        with path.forced():
+            yield Maker(path.device, dtype, path)
+
+    return fixture
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(path, id=str(path), marks=paths.marks_of(path))
-        for path in paths.CPU_PATHS + paths.GPU_PATHS
-    ]
-)
-def path(request):
-    with request.param.forced():
-        yield request.param
+def _path_fixture(all_paths):
+    @pytest.fixture(
+        params=[pytest.param(path, id=str(path), marks=paths.marks_of(path)) for path in all_paths]
+    )
+    def fixture(request):
+        with request.param.forced():
+            yield request.param
+
+    return fixture
+
+
+each = _each_fixture(paths.CPU_PATHS + paths.GPU_PATHS)
+path = _path_fixture(paths.CPU_PATHS + paths.GPU_PATHS)
+each_backward = _each_fixture(paths.BACKWARD_PATHS)
+backward_path = _path_fixture(paths.BACKWARD_PATHS)

@@ -7,7 +7,8 @@ import torch
 
 
 def attention(q, k, v, *, dtype=torch.float64, q_offsets=None, k_offsets=None, **options):
-    """Returns (out, lse), with every step rounded to `dtype`. Options are tilewise.attention's."""
+    """Returns (out, lse), with every step rounded to `dtype`. Options are tilewise.attention's,
+    but in place of `dropout`, `gains` multiply the weights after the softmax."""
     q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if q_offsets is None:
         return _batched(q, k, v, **options)
@@ -18,7 +19,7 @@ def attention(q, k, v, *, dtype=torch.float64, q_offsets=None, k_offsets=None, *
     for index, (q_span, k_span) in enumerate(spans):
         rows, keys = slice(*q_span), slice(*k_span)
         own = dict(options)
-        for name in ("bias", "mask"):
+        for name in ("bias", "mask", "gains"):
             if own.get(name) is not None:
                 own[name] = own[name].expand(q.shape[1], len(q), len(k))[:, rows, keys]
         if own.get("key_lengths") is not None:
@@ -44,6 +45,7 @@ def _batched(
     alibi_slopes=None,
     softcap=None,
     sinks=None,
+    gains=None,
 ):
     batch, queries, heads, dim = q.shape
     keys, group = k.shape[1], heads // max(k.shape[2], 1)
@@ -78,9 +80,13 @@ def _batched(
     sink = q.new_full((heads,), -math.inf) if sinks is None else sinks.to(q.dtype)
     logits = torch.cat([scores, sink.view(heads, 1, 1).expand(batch, heads, queries, 1)], dim=-1)
     sees_nothing = (logits == -math.inf).all(dim=-1, keepdim=True)
+    logits = logits.masked_fill(sees_nothing, 0)  # or the row's gradients would be NaN
     weights = logits.softmax(dim=-1).masked_fill(sees_nothing, 0)[..., :keys]
+    if gains is not None:
+        weights = (weights * gains).to(q.dtype)
     values = v.transpose(1, 2).masked_fill(~exists.transpose(2, 3), 0)
-    return (weights @ values).transpose(1, 2), logits.logsumexp(dim=-1)
+    lse = logits.logsumexp(dim=-1).masked_fill(sees_nothing[..., 0], -math.inf)
+    return (weights @ values).transpose(1, 2), lse
 
 
 def relative_error(actual, exact, fallback_norm=1.0):

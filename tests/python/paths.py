@@ -62,6 +62,22 @@ GPU_PATHS = [
         "tile_keys=64",
     ]
 ]
+# Splitting keys and packing heads change how the forward pass writes what backward reads.
+BACKWARD_CPU_PATHS = [
+    *CPU_PATHS[:-1],
+    Path("cpu", "splits=3,cpu_shares=3,cpu_tile_keys=64,cpu_block_panels=1"),
+]
+BACKWARD_GPU_PATHS = [
+    Path("cuda", force)
+    for force in [
+        "fused=1",
+        "fused=0",
+        "gather=1",
+        "fused=0,dq_columns=32,dk_columns=32",
+        "fused=1,early_dv=0,splits=3,pack=1",
+    ]
+]
+BACKWARD_PATHS = BACKWARD_CPU_PATHS + BACKWARD_GPU_PATHS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -70,8 +86,8 @@ def is_runnable(path):
     return INSTRUCTION_SETS.get(path.instruction_set) is None
 
 
-def runnable_paths(device):
-    return GPU_PATHS if device == "cuda" else list(filter(is_runnable, CPU_PATHS))
+def runnable_paths(device, among=CPU_PATHS + GPU_PATHS):
+    return [path for path in among if path.device == device and is_runnable(path)]
 
 
 def marks_of(path):

@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as functional
 
+import gradient_oracle
 import oracle
+import philox
 from inputs import Maker
 
 
@@ -54,3 +56,28 @@ def test_the_rule_rejects_a_lost_key_and_a_nan(dtype):
     right[0, 0, 0, 0] = math.nan
     with pytest.raises(AssertionError):
         expectation.check(right)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_the_rule_rejects_gradients_that_miss_a_query(dtype):
+    make = Maker("cpu", dtype)
+    arguments, d_out = dict(zip("qkv", make.qkv(100, 100), strict=True)), make.normal(1, 100, 1, 64)
+    expectation = gradient_oracle.Expectation(arguments, d_out)
+    right = {name: exact.to(dtype) for name, exact in expectation.exact.items()}
+    expectation.check(right)
+    d_out[:, 0] = 0
+    for name, wrong in gradient_oracle.gradients(oracle.attention, arguments, d_out).items():
+        with pytest.raises(AssertionError):
+            expectation.check(right | {name: wrong})
+
+
+@pytest.mark.parametrize(
+    ("words", "answer"),
+    [
+        ((0, 0, 0), (0xFF1DAE59, 0x6CD10DF2)),
+        ((2**32 - 1,) * 3, (0x2C3F628B, 0xAB4FD7AD)),
+        ((0x243F6A88, 0x85A308D3, 0x13198A2E), (0xDD7CE038, 0xF62A4C12)),
+    ],
+)
+def test_philox_gives_the_known_answers_of_random123(words, answer):
+    assert philox.philox(*words) == answer

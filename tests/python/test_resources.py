@@ -75,7 +75,7 @@ def test_other_threads_run_during_a_call():
         seen_inside = False
         while _core.call_count() == calls and worker.is_alive():
             frame = sys._current_frames().get(worker.ident)
-            seen_inside |= frame is not None and frame.f_code.co_name == "_attention"
+            seen_inside |= frame is not None and frame.f_code.co_name == "attention"
             worker.join(0.001)
     finally:
         sys.setswitchinterval(interval)

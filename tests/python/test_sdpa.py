@@ -8,6 +8,7 @@ import torch.nn.functional as functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
+import gradient_oracle
 import oracle
 import tilewise
 from inputs import Maker
@@ -92,6 +93,39 @@ def test_masks_broadcast_and_are_never_copied(make, shape, monkeypatch):
         check(*tensors, mask)
         storages = {getattr(inputs, name).untyped_storage().data_ptr() for inputs in seen}
         assert storages == {mask.untyped_storage().data_ptr()}
+
+
+@pytest.mark.parametrize(
+    ("leads", "shape"),
+    [
+        ([(2, 4)], (21, 34)),
+        ([(2, 4), (1, 1)], (2, 1, 1, 34)),
+        ([(4,)], (21, 34)),
+        ([(2, 3, 4)], (1, 34)),
+        ([(2, 3, 4), (3, 1)], (3, 1, 21, 34)),
+        ([(2, 3, 4)], (2, 1, 1, 1, 34)),
+    ],
+    ids=str,
+)
+def test_gradients_broadcast_and_a_masks_is_never_expanded(make, leads, shape, monkeypatch):
+    sizes, run = [], _core.attention_backward
+    monkeypatch.setattr(
+        _core,
+        "attention_backward",
+        lambda *call: sizes.append(call[5].d_bias.numel()) or run(*call),
+    )
+
+    def ours(q, k, v, bias):
+        return tilewise.scaled_dot_product_attention(q, k, v, bias), None
+
+    def reference(q, k, v, bias, dtype=None):
+        return standard(q, k, v, bias), None
+
+    arguments = dict(zip("qkv", qkv(make, *leads), strict=True), bias=make.normal(*shape))
+    d_out = make.normal(*arguments["q"].shape)
+    found = gradient_oracle.gradients(ours, arguments, d_out)
+    gradient_oracle.Expectation(arguments, d_out, run=reference).check(found)
+    assert max(sizes) <= math.prod(shape)
 
 
 @pytest.mark.parametrize(("bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 13)])
