@@ -74,7 +74,7 @@ BACKWARD_GPU_PATHS = [
         "fused=0",
         "gather=1",
         "fused=0,dq_columns=32,dk_columns=32",
-        "fused=1,early_dv=0,splits=3,pack=1",
+        "fused=1,splits=3,pack=1",
     ]
 ]
 BACKWARD_PATHS = BACKWARD_CPU_PATHS + BACKWARD_GPU_PATHS

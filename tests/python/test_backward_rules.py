@@ -53,6 +53,15 @@ def test_any_finite_scores(each, scale, sign):
         assert found["q"].isfinite().all()
 
 
+def test_one_hot_rows_magnify_no_rounding_error(each):
+    """dP and delta are equal there, and the scale would turn any difference into a gradient."""
+    arguments = named(each.qkv(100, 150), scale=1e9)
+    found = gradients(arguments, random_d_out(each, arguments))
+    assert found["v"].any()
+    assert not found["q"].any()
+    assert not found["k"].any()
+
+
 def test_scores_that_rise_from_tile_to_tile(each):
     q, k, v = each.qkv(40, 700)
     q[..., 0] = 8
