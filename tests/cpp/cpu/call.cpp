@@ -1,6 +1,20 @@
 #include "call.hpp"
 
 namespace tilewise::cpu_test {
+namespace {
+
+auto viewer_of(const Call& call) {
+  return [packed = call.q_offsets.has_value()](const Tensor& tensor) {
+    return packed ? tensor.view_without_batch() : tensor.view();
+  };
+}
+
+template <class Function>
+auto if_given(const std::optional<Tensor>& tensor, const Function& function) {
+  return tensor ? std::optional(std::invoke(function, *tensor)) : std::nullopt;
+}
+
+}  // namespace
 
 Call::Call(DType type, const Sizes& sizes, Storage storage, unsigned seed)
     : type(type),
@@ -25,6 +39,11 @@ Tensor Call::normal(DType element, const Shape& shape) {
   return tensor;
 }
 
+void Call::drop(double chance, int seed) {
+  options.dropout = chance;
+  dropout_seed = Tensor(DType::Int64, {1}, storage).fill(seed);
+}
+
 Output Call::blank_output() const {
   const DType lse_type = type == DType::Float64 ? type : DType::Float32;
   return {Tensor(type, {sizes.batch, sizes.queries, sizes.heads, sizes.value_dim}, storage),
@@ -32,12 +51,7 @@ Output Call::blank_output() const {
 }
 
 AttentionTensors Call::tensors(const Output& output) const {
-  const auto batched = [&](const Tensor& tensor) {
-    return q_offsets ? tensor.view_without_batch() : tensor.view();
-  };
-  const auto if_given = [](const std::optional<Tensor>& tensor, const auto& view) {
-    return tensor ? std::optional(std::invoke(view, *tensor)) : std::nullopt;
-  };
+  const auto batched = viewer_of(*this);
   return {.q = batched(q),
           .k = batched(k),
           .v = batched(v),
@@ -49,7 +63,9 @@ AttentionTensors Call::tensors(const Output& output) const {
           .bias = if_given(bias, batched),
           .mask = if_given(mask, batched),
           .alibi_slopes = if_given(alibi_slopes, &Tensor::view),
-          .sinks = if_given(sinks, &Tensor::view)};
+          .sinks = if_given(sinks, &Tensor::view),
+          .dropout_seed = if_given(dropout_seed, &Tensor::view),
+          .state = if_given(output.state, batched)};
 }
 
 Output Call::run(const Execution& execution) const {
@@ -57,6 +73,40 @@ Output Call::run(const Execution& execution) const {
   const AttentionTensors views = tensors(output);
   plan(views, options).run(views, execution);
   return output;
+}
+
+Gradients Call::blank_gradients() {
+  const auto like = [&](const Tensor& tensor) {
+    return Tensor(tensor.type(), tensor.shape(), storage);
+  };
+  const Output output = blank_output();
+  return {.d_out = normal(type, output.out.shape()),
+          .d_lse = normal(output.lse.type(), output.lse.shape()),
+          .dq = like(q),
+          .dk = like(k),
+          .dv = like(v),
+          .d_bias = if_given(bias, like),
+          .d_alibi_slopes = if_given(alibi_slopes, like),
+          .d_sinks = if_given(sinks, like)};
+}
+
+Gradients Call::differentiate(Gradients gradients, const Execution& execution) const {
+  Output output = blank_output();
+  output.state = Tensor(output.lse.type(), {sizes.batch, sizes.heads, sizes.queries, 2}, storage);
+  const AttentionTensors views = tensors(output);
+  plan(views, options).run(views, execution);
+
+  const auto batched = viewer_of(*this);
+  const GradientTensors wanted{.d_out = batched(gradients.d_out),
+                               .d_lse = if_given(gradients.d_lse, batched),
+                               .dq = if_given(gradients.dq, batched),
+                               .dk = if_given(gradients.dk, batched),
+                               .dv = if_given(gradients.dv, batched),
+                               .d_bias = if_given(gradients.d_bias, batched),
+                               .d_alibi_slopes = if_given(gradients.d_alibi_slopes, &Tensor::view),
+                               .d_sinks = if_given(gradients.d_sinks, &Tensor::view)};
+  plan_backward(views, wanted, options).run(views, wanted, execution);
+  return gradients;
 }
 
 Tensor vector_of(DType type, const std::vector<double>& values) {

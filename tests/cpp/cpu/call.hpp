@@ -23,7 +23,21 @@ struct Sizes {
 struct Output {
   Tensor out;
   Tensor lse;
+  std::optional<Tensor> state = {};
 };
+
+struct Gradients {
+  Tensor d_out;
+  std::optional<Tensor> d_lse, dq, dk, dv, d_bias, d_alibi_slopes, d_sinks;
+};
+
+inline constexpr std::array kResultGradients = {
+    std::pair("dq", &Gradients::dq),
+    std::pair("dk", &Gradients::dk),
+    std::pair("dv", &Gradients::dv),
+    std::pair("d_bias", &Gradients::d_bias),
+    std::pair("d_alibi_slopes", &Gradients::d_alibi_slopes),
+    std::pair("d_sinks", &Gradients::d_sinks)};
 
 // A packed call keeps a batch dimension of 1 here, which the library is not shown.
 struct Call {
@@ -35,9 +49,17 @@ struct Call {
 
   Tensor normal(DType element, const Shape& shape);
 
+  void drop(double chance, int seed);
+
   [[nodiscard]] Output blank_output() const;
   [[nodiscard]] AttentionTensors tensors(const Output& output) const;
   [[nodiscard]] Output run(const Execution& execution = {.threads = 1}) const;
+
+  // Random and normal d_out and d_lse, and every gradient that the call has, full of NaN.
+  [[nodiscard]] Gradients blank_gradients();
+  // Runs both passes.
+  [[nodiscard]] Gradients differentiate(Gradients gradients,
+                                        const Execution& execution = {.threads = 1}) const;
 
   DType type;
   Sizes sizes;
@@ -45,6 +67,7 @@ struct Call {
   std::mt19937 random;
   Tensor q, k, v;
   std::optional<Tensor> q_offsets, k_offsets, key_lengths, bias, mask, alibi_slopes, sinks;
+  std::optional<Tensor> dropout_seed;
   AttentionOptions options;
 };
 

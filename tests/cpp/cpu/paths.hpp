@@ -46,8 +46,9 @@ inline void on_every_instruction_set(const std::function<void()>& check) {
 }
 
 inline void on_every_path(const std::function<void()>& check) {
-  for (const std::string overrides : {"", "splits=3,cpu_tile_keys=64,cpu_block_panels=1",
-                                      "splits=8,cpu_tile_keys=256", "splits=1,cpu_narrow=0"}) {
+  for (const std::string overrides :
+       {"", "splits=3,cpu_tile_keys=64,cpu_block_panels=1,cpu_shares=2",
+        "splits=8,cpu_tile_keys=256", "splits=1,cpu_narrow=0,cpu_shares=3"}) {
     SCOPED_TRACE("TILEWISE_FORCE=" + overrides);
     const ScopedVariable forced("TILEWISE_FORCE", overrides);
     on_every_instruction_set(check);

@@ -22,4 +22,25 @@ class Reference {
   double lse_tolerance_ = 1e-12;
 };
 
+// The same rule for each gradient that is given. One that is exactly zero is measured against
+// d_out.
+class GradientReference {
+ public:
+  GradientReference(const Call& call, const Gradients& given);
+
+  [[nodiscard]] testing::AssertionResult accepts(const Gradients& gradients) const;
+
+ private:
+  struct Expected {
+    std::vector<double> values;
+    double least = 0;
+    double tolerance = 1e-12;
+  };
+
+  std::array<Expected, kResultGradients.size()> expected_;
+};
+
+// Whether dropout keeps the weight, straight from core::RandomStream.
+bool is_kept(const Call& call, int sequence, int head, int query, int key);
+
 }  // namespace tilewise::cpu_test

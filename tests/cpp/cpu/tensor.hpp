@@ -45,6 +45,10 @@ class Tensor {
   [[nodiscard]] int rank() const { return layout_.rank; }
   [[nodiscard]] std::int64_t size(int dimension) const { return layout_.shape.at(dimension); }
 
+  [[nodiscard]] Shape shape() const {
+    return {layout_.shape.begin(), layout_.shape.begin() + rank()};
+  }
+
   [[nodiscard]] TensorView view() const;
   [[nodiscard]] TensorView view_without_batch() const;
 

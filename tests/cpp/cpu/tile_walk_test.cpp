@@ -1,4 +1,4 @@
-// core::walk_keys against the definition of visibility, on every small case.
+// The tile walks against the definition of visibility, on every small case.
 #include "core/tile_walk.hpp"
 
 #include <gtest/gtest.h>
@@ -97,6 +97,31 @@ TEST(TileWalk, SplitsVisitEachTileOnce) {
       }
       ASSERT_EQ(next - walk.tiles.begin, walk.tiles.size()) << at;
     }
+  });
+}
+
+// For the tiles of queries that `keys` visit.
+void expect_transposed_walk(const Band& band, const Sequence& sequence, Range keys, int tile_size) {
+  const TileWalk walk = walk_queries(band, sequence, keys, tile_size);
+  ASSERT_GE(walk.tiles.begin, 0);
+  for (int tile = 0; tile <= sequence.queries; ++tile) {
+    const Case at{
+        band, sequence, {tile * tile_size, lesser((tile + 1) * tile_size, sequence.queries)}, 1};
+    int pairs = 0;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      pairs += at.visible_pairs(key);
+    }
+    ASSERT_EQ(walk.tiles.contains(tile), pairs > 0)
+        << at << ", keys " << keys.begin << " to " << keys.end;
+    ASSERT_TRUE(pairs == 0 || walk.partial(tile) == (pairs < keys.size() * tile_size))
+        << at << ", keys " << keys.begin << " to " << keys.end;
+  }
+}
+
+TEST(TileWalk, TheTransposedWalkVisitsAndMarksTheRightTiles) {
+  for_each_case([](const Case& at) {
+    expect_transposed_walk(at.band, {0, at.sequence.keys, 0, at.sequence.queries}, at.queries,
+                           at.tile_size);
   });
 }
 
