@@ -151,7 +151,7 @@ void check_dropout(const AttentionTensors& tensors, double dropout) {
 // Each weight draws 16 bits, so the probability is rounded to a multiple of 2^-16.
 core::Dropout dropout_of(const TensorView& seed, double probability) {
   return {.seed = seed.data,
-          .gain = core::Constant::of(probability < 1 ? 1 / (1 - probability) : 0),
+          .gain = core::Constant::of(probability * 65536 < 65535.5 ? 1 / (1 - probability) : 0),
           .threshold = static_cast<core::u32>(std::min(std::lround(probability * 65536), 65535L))};
 }
 

@@ -70,6 +70,14 @@ TILEWISE_INLINE void copy_async(u32 destination, const void* source, int source_
   }
 }
 
+TILEWISE_INLINE void copy_async_if(bool condition, u32 destination, const void* source) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::128B [%1], [%2], "
+      "16;}" ::"r"(int{condition}),
+      "r"(destination), "l"(source)
+      : "memory");
+}
+
 TILEWISE_INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 TILEWISE_INLINE void load_shared(u32 (&four)[4], u32 address) {

@@ -16,20 +16,27 @@ TILEWISE_INLINE int overhang(const void* address) {
                                            : static_cast<int>(reinterpret_cast<u64>(address) % 16);
 }
 
-// kLanes lanes together copy kCount elements, of which only `present` exist.
+// kLanes lanes together copy kCount elements, from a row that has `present` more. What is not
+// copied belongs to scores that the band hides.
 template <PartConfig C, int kCount, int kLanes>
 TILEWISE_INLINE void stage_keys(u8* destination, const Stored<C.type>* first, int present) {
-  constexpr int kSize = core::size_of(C.type);
+  using Value = Stored<C.type>;
+  constexpr int kSize = sizeof(Value);
   constexpr int kBytes = kCount * kSize + (C.operand == OperandPath::Aligned ? 0 : 16);
   const u8* source = reinterpret_cast<const u8*>(first) - overhang<C>(first);
-  const int end = present > 0 ? core::lesser(present, kCount) * kSize + overhang<C>(first) : 0;
+  const int end = present > 0 ? min(min(present, kBytes) * kSize + overhang<C>(first), kBytes) : 0;
 #pragma unroll
   for (int pass = 0; pass < kBytes; pass += kLanes * 16) {
     const int offset = pass + ptx::lane() % kLanes * 16;
-    if (pass + kLanes * 16 <= kBytes || offset < kBytes) {
-      ptx::copy_async<16>(ptx::shared_address(destination) + offset, source + offset,
-                          core::clamped(end - offset, 0, 16));
-    }
+    ptx::copy_async_if(offset + 16 <= end, ptx::shared_address(destination) + offset,
+                       source + offset);
+  }
+  // The row's last few bytes, where a whole copy could run past the tensor.
+#pragma unroll 1
+  for (int offset = end / 16 * 16 + ptx::lane() % kLanes * kSize; offset < end;
+       offset += kLanes * kSize) {
+    *reinterpret_cast<Value*>(destination + offset) =
+        __ldg(reinterpret_cast<const Value*>(source + offset));
   }
 }
 
