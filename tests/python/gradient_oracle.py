@@ -17,7 +17,10 @@ def gradients(run, arguments, d_out, d_lse=None, wanted=DIFFERENTIABLE):
         name: arguments[name].detach().requires_grad_() for name in wanted if name in arguments
     }
     pairs = zip(run(**arguments | leaves), (d_out, d_lse), strict=True)
-    results, cotangents = zip(*((x, d.to(x.dtype)) for x, d in pairs if d is not None), strict=True)
+    used = [(x, d.to(x.dtype)) for x, d in pairs if d is not None and x.requires_grad]
+    if not used:  # the oracle's LSE does not depend on v
+        return {name: torch.zeros_like(leaf) for name, leaf in leaves.items()}
+    results, cotangents = zip(*used, strict=True)
     found = torch.autograd.grad(results, list(leaves.values()), cotangents, materialize_grads=True)
     return dict(zip(leaves, found, strict=True))
 
