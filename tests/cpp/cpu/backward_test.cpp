@@ -51,25 +51,12 @@ Call call_with_every_part(DType type, const Sizes& sizes, const Shape& bias_shap
   return call;
 }
 
-// This call's 13 sink gradients miss the rule: 1.63e-7, where 1.43e-7 is allowed.
-constexpr unsigned kSeedOfKnownMiss = 146;
-
-TEST(CpuBackwardKnownMiss, DISABLED_FewSinkGradientsInFloat32) {
-  expect_accurate(random_call(DType::Float32, kSeedOfKnownMiss));
-}
-
 class CpuBackward : public testing::TestWithParam<DType> {};
 
 TEST_P(CpuBackward, RandomShapesStridesAndOptions) {
   for (unsigned seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
-    const unsigned call_seed = seed * 4 + static_cast<unsigned>(GetParam());
-    Call call = random_call(GetParam(), call_seed);
-    Gradients blank = call.blank_gradients();
-    if (call_seed == kSeedOfKnownMiss) {
-      blank.d_sinks.reset();
-    }
-    expect_accurate(call, blank);
+    expect_accurate(random_call(GetParam(), seed * 4 + static_cast<unsigned>(GetParam())));
   }
 }
 

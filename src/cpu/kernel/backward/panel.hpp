@@ -88,7 +88,11 @@ class PanelBackward {
           state.weighted_sum[row] -
           (has_d_lse ? scalar_at(problem_.d_lse, state.panel.places[row]) : 0);
     }
-    gradients_.add_extra_logit_gradients(state.panel, state.softmax);
+    gradients_.add_extra_logit_gradients(state.panel, state.softmax, [&](int row) {
+      const RowPlace place = state.panel.places[row];
+      return state.softmax.is_blind(row) ? 0
+                                         : wide_delta(place) / scalar_at(forward_.state, place, 1);
+    });
     if (sums_.deltas != nullptr) {
       __builtin_memcpy(sums_.deltas + state.first_row, state.softmax.delta,
                        sizeof(state.softmax.delta));
@@ -150,6 +154,16 @@ class PanelBackward {
   [[nodiscard]] Scalar scalar_at(const core::Strided& tensor, RowPlace place,
                                  int column = 0) const {
     return load_as<Scalar>(address_of(tensor, index_of(tensor, place, column)));
+  }
+
+  // A sink's gradient is a sum of deltas alone, so their rounding errors would be all of its own.
+  [[nodiscard]] double wide_delta(RowPlace place) const {
+    double delta = problem_.d_lse.data == nullptr ? 0 : -scalar_at(problem_.d_lse, place);
+    for (int column = 0; column < forward_.value_dim; ++column) {
+      delta += Math<double>::load(forward_.out, index_of(forward_.out, place, column)) *
+               Math<double>::load(problem_.d_out, index_of(problem_.d_out, place, column));
+    }
+    return delta;
   }
 
   void load_statistics(State& state) const {
