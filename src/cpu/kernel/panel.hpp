@@ -46,9 +46,11 @@ struct alignas(kCacheLine) Panel {
   int keys_per_line;
   Range seen_by_any;
   Range seen_by_all;
+  bool is_careful;  // takes careful_product.hpp's products; the same for all of a sequence's panels
 
   void assign(const core::AttentionProblem& problem, const core::Sequence& sequence, int kv_head,
               i64 first_row, int row_count, int panel_width) {
+    is_careful = problem.q.type == core::Element::Float32 && sequence.queries < 16;
     rows = row_count;
     width = panel_width;
     line_size = greater(width, kLanes<Scalar>);

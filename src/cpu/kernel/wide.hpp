@@ -2,7 +2,7 @@
 // Sᵀ = K Qᵀ and Oᵀ += Vᵀ Pᵀ. K and V are only ever broadcast, so they need no transposition.
 #pragma once
 
-#include "cpu/kernel/multiply.hpp"
+#include "cpu/kernel/careful_product.hpp"
 #include "cpu/kernel/prefetcher.hpp"
 #include "cpu/kernel/scale.hpp"
 #include "cpu/kernel/scratch.hpp"
@@ -61,6 +61,13 @@ class WideLayout {
   // Also writes each lane's greatest score to `max`, which is cheap while they are in registers.
   void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
              const ScoreTile<Scalar>& tile, Scalar* max, Prefetcher& prefetcher) const {
+    for (int lane = 0; lane < tile.panel.width; lane += kLanes<Scalar>) {
+      store(max + lane, splat(-Math<Scalar>::kInfinity));
+    }
+    if (tile.panel.is_careful) {
+      score_carefully(state, source, tile, max);
+      return;
+    }
     with_vectors(tile.panel,
                  [&](auto vectors) { score<vectors()>(state, source, tile, max, prefetcher); });
   }
@@ -119,25 +126,42 @@ class WideLayout {
     }
   }
 
+  [[nodiscard]] Operands<typename Packing::Word> score_operands(
+      const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+      const ScoreTile<Scalar>& tile) const {
+    const i64 stride = scratch_.key_stride;
+    return {Packing::as_words(source.k_copy) + (tile.first_key - source.keys.begin) * stride,
+            stride,
+            1,
+            Packing::as_words(state.queries),
+            tile.panel.width,
+            ceil_div(problem_.head_dim, kPerWord)};
+  }
+
+  void score_carefully(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+                       const ScoreTile<Scalar>& tile, Scalar* max) const {
+    const int width = tile.panel.width;
+    assign_careful_product<Packing>(tile.scores, tile.keys, width,
+                                    score_operands(state, source, tile), scale_.after_product);
+    for (int at = 0; at < tile.keys * width; at += kLanes<Scalar>) {
+      store(max + at % width, Math<Scalar>::max(load(max + at % width), load(tile.scores + at)));
+    }
+  }
+
   template <int Vectors>
   [[gnu::noinline]] void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
                                const ScoreTile<Scalar>& tile, Scalar* max,
                                Prefetcher& prefetcher) const {
     constexpr int kWidth = Vectors * kLanes<Scalar>;
-    const i64 stride = scratch_.key_stride;
-    const auto* keys =
-        Packing::as_words(source.k_copy) + (tile.first_key - source.keys.begin) * stride;
-    const int steps = ceil_div(problem_.head_dim, kPerWord);
-    for (int lane = 0; lane < kWidth; lane += kLanes<Scalar>) {
-      store(max + lane, splat(-Math<Scalar>::kInfinity));
-    }
-    for (int key = 0; key < tile.keys; key += kMicroRows) {
+    auto operands = score_operands(state, source, tile);
+    for (int key = 0; key < tile.keys;
+         key += kMicroRows, operands.a += kMicroRows * operands.a_row_stride) {
       prefetcher.step();
       Scalar* const scores = tile.scores + key * kWidth;
       const Scalar factor = scale_.after_product;
       Vector<Scalar> greatest[Vectors];
       multiply<Packing, kMicroRows, Vectors>(
-          {keys + key * stride, stride, 1, Packing::as_words(state.queries), kWidth, steps},
+          {operands.a, operands.a_row_stride, 1, operands.b, kWidth, operands.steps},
           [&](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
             const int lane = vector * kLanes<Scalar>;
             const Vector<Scalar> score = sum * factor;

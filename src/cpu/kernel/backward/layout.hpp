@@ -5,6 +5,7 @@
 
 #include "cpu/kernel/backward/product.hpp"
 #include "cpu/kernel/backward/scratch.hpp"
+#include "cpu/kernel/careful_product.hpp"
 #include "cpu/kernel/scale.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
@@ -35,16 +36,24 @@ class BackwardLayout {
   }
 
   // dO · O, summed in the order of dP: where one key has all the weight, they cancel exactly.
-  void dot_outputs(const RowList& outputs, const BothWays<Scalar>& d_out, Scalar* dots) const {
+  void dot_outputs(const RowList& outputs, const BothWays<Scalar>& d_out, bool is_careful,
+                   Scalar* dots) const {
     const int width = outputs.count;
     Scalar* const columns = scratch_.staging + kLanes<Scalar> * core::kMaxHeadDim;
     read_transposed(outputs, scratch_.staging, columns);
     Packing::pack_lines(columns, padded(outputs.columns), width, width, columns);
     for (int lane = 0; lane < width; lane += kLanes<Scalar>) {
+      const auto add_step = [&](Vector<Scalar> sum, int step) TILEWISE_INLINE_LAMBDA {
+        return Packing::step(sum, load(Packing::as_words(columns) + step * width + lane),
+                             load(Packing::as_words(d_out.by_column) + step * width + lane));
+      };
       Vector<Scalar> sum{};
-      for (int at = lane; at < words(outputs.columns) * width; at += width) {
-        sum = Packing::step(sum, load(Packing::as_words(columns) + at),
-                            load(Packing::as_words(d_out.by_column) + at));
+      if (is_careful) {
+        sum = sum_in_chains<Vector<Scalar>>(words(outputs.columns), add_step);
+      } else {
+        for (int step = 0; step < words(outputs.columns); ++step) {
+          sum = add_step(sum, step);
+        }
       }
       store(dots + lane, sum);
     }
@@ -66,16 +75,14 @@ class BackwardLayout {
   // Rounded exactly as in WideLayout::score: a huge score must meet the maximum saved from there.
   void score(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& scores,
              Prefetcher& prefetcher) const {
-    Product<Packing>::assign(
-        matrix_of(scores),
-        by_key(scratch_.keys, scratch_.key_stride, problem_.head_dim, state.q, scores),
-        scale_.after_product, prefetcher);
+    assign(scores, by_key(scratch_.keys, scratch_.key_stride, problem_.head_dim, state.q, scores),
+           scale_.after_product, prefetcher);
   }
 
   void find_weight_gradients(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& gradients,
                              Prefetcher& prefetcher) const {
-    Product<Packing>::assign(
-        matrix_of(gradients),
+    assign(
+        gradients,
         by_key(scratch_.values, scratch_.value_stride, problem_.value_dim, state.d_out, gradients),
         1, prefetcher);
   }
@@ -110,8 +117,14 @@ class BackwardLayout {
 
   static int words(int scalars) { return ceil_div(scalars, kPerWord); }
 
-  static Matrix<Scalar> matrix_of(const ScoreTile<Scalar>& tile) {
-    return {tile.scores, tile.keys, tile.panel.width};
+  static void assign(const ScoreTile<Scalar>& tile, const Operands<Word>& operands, Scalar factor,
+                     Prefetcher& prefetcher) {
+    if (tile.panel.is_careful) {
+      assign_careful_product<Packing>(tile.scores, tile.keys, tile.panel.width, operands, factor);
+    } else {
+      Product<Packing>::assign({tile.scores, tile.keys, tile.panel.width}, operands, factor,
+                               prefetcher);
+    }
   }
 
   static void arrange(const RowList& rows, const BothWays<Scalar>& copies, int stride) {

@@ -60,7 +60,7 @@ class PanelBackward {
       fill_zero(state.weighted_sum, kPanelRows<Scalar>);
     } else {
       layout_.dot_outputs(seeing_rows(state, forward_.out, forward_.value_dim, rows), state.d_out,
-                          state.weighted_sum);
+                          state.panel.is_careful, state.weighted_sum);
       complete_delta(state);
     }
   }
