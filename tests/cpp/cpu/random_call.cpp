@@ -88,13 +88,13 @@ void add_random_features(Call& call, int sequences, Dice& dice) {
 
 }  // namespace
 
-Call random_call(DType type, unsigned seed) {
+Call random_call(DType type, unsigned seed, int extra_kv_heads) {
   Dice dice(seed);
   const int sequences = dice.between(1, 3);
   const bool packed = dice.one_in(3);
   const int queries = dice.between(1, dice.pick({3, 20, 70}));
   // The accuracy rule compares two sums of rounding errors. Over a handful of rows, luck decides.
-  const int kv_heads = dice.between(1, 2) + 24 / queries;
+  const int kv_heads = dice.between(1, 2) + 24 / queries + extra_kv_heads;
   const Sizes sizes{.batch = packed ? 1 : sequences,
                     .queries = queries,
                     .keys = dice.between(1, dice.pick({10, 150, 300})),
