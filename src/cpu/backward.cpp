@@ -88,11 +88,9 @@ class ChainRunner {
   std::size_t scratch_bytes_;
 };
 
-}  // namespace
-
-void backward(const core::BackwardProblem& problem, const Execution& execution) {
+void differentiate(const core::BackwardProblem& problem, const Execution& execution) {
   const core::AttentionProblem& forward = problem.forward;
-  const Kernels& kernels = select_kernels(forward.q.type);
+  const Kernels& kernels = select_kernels(forward.out.type);
   BackwardCall call = tiled_call(problem, kernels.panel_rows);
 
   std::vector<PartGradient> part_gradients;
@@ -114,6 +112,40 @@ void backward(const core::BackwardProblem& problem, const Execution& execution) 
   for (const PartGradient& gradient : part_gradients) {
     gradient.write(*kernels.backward, execution);
   }
+}
+
+// A sink's gradient is made of the output and the row's sum alone, and their FP32 rounding errors
+// can exceed twice standard attention's. So both are computed again, in FP64.
+void differentiate_sinks_widely(core::BackwardProblem problem, const Execution& execution) {
+  core::AttentionProblem& forward = problem.forward;
+  const i64 row_stride = forward.value_dim + 2;
+  const i64 head_stride = row_stride * forward.batch.q_rows;
+  std::vector<double> rows(head_stride * forward.heads * forward.batch.slabs());
+  const i64 batch_stride = forward.batch.packed() ? 0 : head_stride * forward.heads;
+  forward.state = {rows.data(), batch_stride, head_stride, row_stride, 1, core::Element::Float64};
+  forward.out = forward.state;
+  forward.out.data = rows.data() + 2;
+  forward.lse = {};
+  cpu::forward(forward, execution);
+
+  const core::Strided d_sinks = problem.d_features.of<core::Sinks>();
+  problem.dq = problem.dk = problem.dv = {};
+  problem.d_features = {};
+  problem.d_features.of<core::Sinks>() = d_sinks;
+  differentiate(problem, execution);
+}
+
+}  // namespace
+
+void backward(const core::BackwardProblem& problem, const Execution& execution) {
+  core::BackwardProblem rest = problem;
+  core::Strided& d_sinks = rest.d_features.of<core::Sinks>();
+  if (d_sinks.data != nullptr && problem.forward.q.type == core::Element::Float32 &&
+      !problem.forward.has_no_rows()) {
+    differentiate_sinks_widely(problem, execution);
+    d_sinks = {};
+  }
+  differentiate(rest, execution);
 }
 
 }  // namespace tilewise::cpu

@@ -12,8 +12,7 @@ namespace {
 using core::i64;
 
 i64 output_rows(const core::AttentionProblem& problem) {
-  const core::Batch& batch = problem.batch;
-  return i64{batch.packed() ? 1 : batch.sequences} * batch.q_rows * problem.heads;
+  return i64{problem.batch.slabs()} * problem.batch.q_rows * problem.heads;
 }
 
 // Loading a key costs about as much as multiplying it by this many queries.
@@ -28,7 +27,7 @@ double most_multiply_adds(const core::AttentionProblem& problem) {
 }  // namespace
 
 void forward(const core::AttentionProblem& problem, const Execution& execution) {
-  const Kernels& kernels = select_kernels(problem.q.type);
+  const Kernels& kernels = select_kernels(problem.out.type);
   const int threads = useful_threads(execution, most_multiply_adds(problem));
   const Schedule schedule(problem, kernels.panel_rows, threads);
   const int splits = schedule.tiling().splits;

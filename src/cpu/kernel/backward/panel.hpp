@@ -86,13 +86,11 @@ class PanelBackward {
       const bool has_d_lse = problem_.d_lse.data != nullptr && !state.softmax.is_blind(row);
       state.softmax.delta[row] =
           state.weighted_sum[row] -
-          (has_d_lse ? scalar_at(problem_.d_lse, state.panel.places[row]) : 0);
+          (has_d_lse ? Math<Scalar>::load(problem_.d_lse,
+                                          index_of(problem_.d_lse, state.panel.places[row]))
+                     : 0);
     }
-    gradients_.add_extra_logit_gradients(state.panel, state.softmax, [&](int row) {
-      const RowPlace place = state.panel.places[row];
-      return state.softmax.is_blind(row) ? 0
-                                         : wide_delta(place) / scalar_at(forward_.state, place, 1);
-    });
+    gradients_.add_extra_logit_gradients(state.panel, state.softmax);
     if (sums_.deltas != nullptr) {
       __builtin_memcpy(sums_.deltas + state.first_row, state.softmax.delta,
                        sizeof(state.softmax.delta));
@@ -150,20 +148,10 @@ class PanelBackward {
     return tensor.index(task_.sequence, place.head, q_start_ + place.query, column);
   }
 
-  // The state and the LSE's gradient have the type that is computed with.
+  // The state has the type that is computed with.
   [[nodiscard]] Scalar scalar_at(const core::Strided& tensor, RowPlace place,
                                  int column = 0) const {
     return load_as<Scalar>(address_of(tensor, index_of(tensor, place, column)));
-  }
-
-  // A sink's gradient is a sum of deltas alone, so their rounding errors would be all of its own.
-  [[nodiscard]] double wide_delta(RowPlace place) const {
-    double delta = problem_.d_lse.data == nullptr ? 0 : -scalar_at(problem_.d_lse, place);
-    for (int column = 0; column < forward_.value_dim; ++column) {
-      delta += Math<double>::load(forward_.out, index_of(forward_.out, place, column)) *
-               Math<double>::load(problem_.d_out, index_of(problem_.d_out, place, column));
-    }
-    return delta;
   }
 
   void load_statistics(State& state) const {
@@ -218,7 +206,7 @@ class PanelBackward {
     for (int row = 0; row < state.panel.rows; ++row) {
       found = found || state.softmax.inverse_sum[row] > kPeakWeight;
     }
-    return found && forward_.q.type == core::Element::Float32 &&
+    return found && forward_.out.type == core::Element::Float32 &&
            (needs_d_scores_ || gradients_.needs_deltas());
   }
 

@@ -197,16 +197,15 @@ class BackwardVariant {
   }
 
   // An extra logit is a key whose value is zero.
-  template <class DeltaOverSum>
-  void add_extra_logit_gradients(const Panel<Scalar>& panel, const SavedSoftmax<Scalar>& softmax,
-                                 const DeltaOverSum& delta_over_sum) const {
+  void add_extra_logit_gradients(const Panel<Scalar>& panel,
+                                 const SavedSoftmax<Scalar>& softmax) const {
     for (int index = 0; index < count_; ++index) {
       const Hooks& hooks = parts_[index];
       for (int row = 0; hooks.extra_logit != nullptr && row < panel.rows; ++row) {
         const double logit = hooks.extra_logit(hooks.part, context_.batch, panel.places[row].head);
-        const double weight = Math<double>::exp(logit - softmax.max[row]);
-        PartSums(*hooks.sums, context_)
-            .add_to_row(panel.places[row], -weight * delta_over_sum(row));
+        const double weight =
+            Math<double>::exp(logit - softmax.max[row]) * softmax.inverse_sum[row];
+        PartSums(*hooks.sums, context_).add_to_row(panel.places[row], -weight * softmax.delta[row]);
       }
     }
   }
