@@ -64,10 +64,10 @@ void throw_failure(api::Result result, std::string_view call) {
 }
 
 RelaxedCapture::RelaxedCapture() {
-  check(driver().cuThreadExchangeStreamCaptureMode(&other_mode_),
+  check(driver_.cuThreadExchangeStreamCaptureMode(&other_mode_),
         "cuThreadExchangeStreamCaptureMode");
 }
 
-RelaxedCapture::~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&other_mode_); }
+RelaxedCapture::~RelaxedCapture() { driver_.cuThreadExchangeStreamCaptureMode(&other_mode_); }
 
 }  // namespace tilewise::cuda

@@ -31,6 +31,7 @@ class RelaxedCapture {
   ~RelaxedCapture();
 
  private:
+  const api::Functions& driver_ = driver();
   api::CaptureMode other_mode_ = api::CaptureMode::Relaxed;
 };
 
