@@ -239,6 +239,39 @@ def test_a_mask_that_a_model_edits(make):
     assert_rows(attend(q, k, v, mask), [2.5, 1.5, 2, 2.5])
 
 
+def test_an_edit_of_a_mask_shows_in_its_alias(make):
+    q, k, v = make.probe(4, 4)
+    mask = causal_mask(q)
+    alias = mask.detach()
+    mask[..., 0, :] = 0
+    assert_rows(attend(q, k, v, alias), [2.5, 1.5, 2, 2.5])
+
+
+def test_a_materialised_mask_keeps_the_packing(make):
+    q, k, v = (torch.cat([x, x]) for x in make.probe(5, 5))
+    positions = torch.tensor([[0, 1, 2, 0, 1], [0, 0, 1, 2, 3]], device=make.device)
+    early, late = causal_mask(q), causal_mask(q)
+    early.materialise()
+    outs = [attend(q, k, v, mask, position_ids=positions) for mask in (early, late)]
+    for out in [*outs, attend(q, k, v, late.clone())]:
+        assert_rows(out[:1], [1, 1.5, 2, 4, 4.5])
+        assert_rows(out[1:], [1, 2, 2.5, 3, 3.5])
+
+
+def test_positions_show_no_packing_beside_an_attention_mask():
+    def run(model):
+        ids, mask = batch("none")
+        return model(ids, attention_mask=mask, position_ids=torch.arange(LENGTH)[None] % 9).logits
+
+    assert_matches_eager(build("llama"), "cpu", run, LAYERS)
+
+
+def test_output_attentions_in_the_config_is_refused():
+    model = build("gpt2", SIZES | {"output_attentions": True})
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        with_attention(model, "tilewise", "cpu", torch.float32)(batch("none")[0])
+
+
 def test_autocast(device):
     model = build("llama")
     run = logits_of_real_tokens(*batch("left"))

@@ -8,6 +8,7 @@ import oracle
 from models import FLOAT32_AGREEMENT, with_attention
 from test_transformers import DECODERS, ENCODERS, LAYERS, SIZES, VOCABULARY, batch, build
 from tilewise import _core
+from tilewise.transformers._mask import CompactMask
 
 
 def parameter_gradients(model, loss_of):
@@ -93,3 +94,18 @@ def test_attention_dropout_survives_gradient_checkpointing():
     calls = _core.call_count()
     assert oracle.relative_error(run(1), plain) <= FLOAT32_AGREEMENT
     assert _core.call_count() == calls + 3 * LAYERS
+
+
+def test_packing_survives_reentrant_checkpointing(monkeypatch):
+    model = build("gpt2", SIZES | {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0})
+    model = with_attention(model, "tilewise", "cpu", torch.float32).train()
+    ids, positions = batch("none")[0][:2, :8], torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]] * 2)
+
+    def loss_of(model):
+        return model(ids, position_ids=positions, labels=ids, use_cache=False).loss
+
+    plain = joined(parameter_gradients(model, loss_of))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    monkeypatch.delattr(CompactMask, "materialise")
+    again = joined(parameter_gradients(model, loss_of))
+    assert oracle.relative_error(again, plain) <= FLOAT32_AGREEMENT

@@ -34,7 +34,7 @@ def attention_forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, sequence, dim) and returns (batch, sequence, heads, dim)."""
-    _refuse_unsupported(kwargs)
+    _refuse_unsupported(module, kwargs)
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     batch, queries = q.shape[:2]
 
@@ -44,11 +44,19 @@ def attention_forward(
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         reach = None if sliding_window is None else sliding_window - 1
         visibility = Visibility(causal, (reach, reach), may_be_packed=queries == k.shape[1])
-    elif isinstance(attention_mask, CompactMask) and _describes(attention_mask, q, k):
-        visibility = attention_mask.visibility
-    else:
+    elif not isinstance(attention_mask, CompactMask) or not _fits(attention_mask, q, k):
         visibility = Visibility()
         bias, mask = _add_dense_mask(attention_mask, bias)
+    elif attention_mask.is_materialised:
+        visibility = Visibility()
+        bias, mask = _add_dense_mask(attention_mask, bias)
+        # The mask may have been built before any layer had read the position ids.
+        if attention_mask.visibility.may_be_packed and cu_seq_lens_q is None:
+            offsets = _packed_offsets(attention_mask.visibility, position_ids, batch, queries)
+            if offsets is not None:
+                mask = _packing.same_sequence(offsets, batch, queries)
+    else:
+        visibility = attention_mask.visibility
 
     if cu_seq_lens_q is None and cu_seq_lens_k is None:
         cu_seq_lens_q = cu_seq_lens_k = _packed_offsets(visibility, position_ids, batch, queries)
@@ -59,8 +67,11 @@ def attention_forward(
     return _run_packed(inputs, options, visibility), None
 
 
-def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
-    if kwargs.get("output_attentions"):
+def _refuse_unsupported(module: torch.nn.Module, kwargs: dict[str, Any]) -> None:
+    wants_weights = kwargs.get("output_attentions")
+    if wants_weights is None:
+        wants_weights = getattr(getattr(module, "config", None), "output_attentions", False)
+    if wants_weights:
         raise NotImplementedError(
             "output_attentions is True, but tilewise never forms the attention weights; "
             'use attn_implementation="eager" to get them'
@@ -73,8 +84,8 @@ def _refuse_unsupported(kwargs: dict[str, Any]) -> None:
             )
 
 
-def _describes(mask: CompactMask, q: Tensor, k: Tensor) -> bool:
-    return mask.dense is None and mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])
+def _fits(mask: CompactMask, q: Tensor, k: Tensor) -> bool:
+    return mask.shape == (q.shape[0], 1, q.shape[1], k.shape[1])
 
 
 def _add_dense_mask(mask: Tensor, bias: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
@@ -91,8 +102,8 @@ def _packed_offsets(
 ) -> Tensor | None:
     # Transformers' own masks show packing only when there is no cache. The answer is kept in the
     # visibility, which the layers share, because finding it waits for the GPU.
-    if visibility.may_be_packed and position_ids is not None:
-        visibility.may_be_packed = False
+    if visibility.may_be_packed and not visibility.positions_were_read and position_ids is not None:
+        visibility.positions_were_read = True
         if queries > 1 and position_ids.shape in ((1, queries), (batch, queries)):
             visibility.offsets = _packing.offsets_from_positions(position_ids.expand(batch, -1))
     return visibility.offsets

@@ -27,8 +27,17 @@ class Visibility:
     real_keys: Tensor | None = None  # (batch, keys), false on padding; None without any
     lengths_cover_padding: bool = False
     offsets: Tensor | None = None  # of packed sequences, with the batch laid end to end
-    # True until the position ids have been searched for restarts, where that makes sense.
+    # Whether position ids may show a packing that Transformers' own mask lacks.
     may_be_packed: bool = False
+    positions_were_read: bool = False
+
+
+@dataclass
+class _Storage:
+    """What a mask shares with its aliases, so that an edit of one shows in all."""
+
+    build: Callable[[], Tensor]
+    dense: Tensor | None = None
 
 
 class CompactMask(Tensor):
@@ -39,28 +48,41 @@ class CompactMask(Tensor):
     """
 
     visibility: Visibility
-    dense: Tensor | None
-    _build: Callable[[], Tensor]
+    _storage: _Storage
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def create(
-        visibility: Visibility, build: Callable[[], Tensor], shape: tuple[int, ...], **kind: Any
+        visibility: Visibility, storage: _Storage, shape: tuple[int, ...], **kind: Any
     ) -> "CompactMask":
         mask = Tensor._make_wrapper_subclass(CompactMask, shape, **kind)
-        mask.visibility, mask.dense, mask._build = visibility, None, build
+        mask.visibility, mask._storage = visibility, storage
         return mask
 
+    @property
+    def is_materialised(self) -> bool:
+        return self._storage.dense is not None
+
     def materialise(self) -> Tensor:
-        if self.dense is None:
-            self.dense = self._build().contiguous()
-        return self.dense
+        if self._storage.dense is None:
+            dense = self._storage.build()
+            if self.visibility.may_be_packed and self.visibility.offsets is not None:
+                together = _packing.same_sequence(self.visibility.offsets, *self.shape[::2])
+                dense = dense.where(together, torch.finfo(dense.dtype).min)
+            self._storage.dense = dense.contiguous()
+        return self._storage.dense
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        # Gradient checkpointing detaches a layer's arguments before it runs the layer again.
+        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
+            (mask,) = args
+            return cls.create(
+                mask.visibility, mask._storage, mask.shape, dtype=mask.dtype, device=mask.device
+            )
         args, kwargs = tree_map_only(cls, cls.materialise, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -103,11 +125,12 @@ def create_mask(
     if visibility is None:
         return build()
     if attention_mask is not None:
+        visibility.may_be_packed = False  # as in Transformers, even if the mask hides nothing
         padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         assert padding is not None
         real_keys = padding[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
         _add_padding(visibility, real_keys, shift)
-    return CompactMask.create(visibility, build, shape, dtype=dtype, device=device)
+    return CompactMask.create(visibility, _Storage(build), shape, dtype=dtype, device=device)
 
 
 def _place(
@@ -143,13 +166,13 @@ def _place(
 def _add_padding(visibility: Visibility, real_keys: Tensor, shift: int | Tensor) -> None:
     """Prefers no mask, and then key lengths, which skip tiles, to a mask over the keys."""
     if isinstance(shift, Tensor) or not _packing.may_read(real_keys):
-        visibility.real_keys, visibility.may_be_packed = real_keys, False
+        visibility.real_keys = real_keys
         return
     has_gap = (real_keys[:, 1:] > real_keys[:, :-1]).any()
     is_unpadded, is_gapped = torch.stack([real_keys.all(), has_gap]).tolist()
     if is_unpadded:
         return
-    visibility.real_keys, visibility.may_be_packed = real_keys, False
+    visibility.real_keys = real_keys
     if shift == 0 and not is_gapped:
         visibility.key_lengths, visibility.top_left = real_keys.sum(dim=1), True
         visibility.lengths_cover_padding = True

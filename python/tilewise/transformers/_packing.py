@@ -19,6 +19,13 @@ def offsets_from_positions(position_ids: Tensor) -> Tensor | None:
     return None if may_read(restarts) and not restarts.any() else _offsets(restarts)
 
 
+def same_sequence(offsets: Tensor, batch: int, length: int) -> Tensor:
+    """The packing as a boolean mask of (batch, 1, length, length)."""
+    rows = torch.arange(batch * length, device=offsets.device).view(batch, 1, length)
+    ids = torch.bucketize(rows, offsets, right=True)
+    return ids[..., :, None] == ids[..., None, :]
+
+
 def _offsets(starts_after_first: Tensor) -> Tensor:
     starts = torch.nn.functional.pad(starts_after_first, (1, 0), value=True).flatten()
     total = len(starts)
