@@ -38,6 +38,17 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def _is_eager_backward(d_out: Tensor, d_lse: Tensor | None) -> bool:
+    return (
+        not torch.is_grad_enabled() and _has_memory(d_out) and (d_lse is None or _has_memory(d_lse))
+    )
+
+
+def _has_memory(gradient: Tensor) -> bool:
+    # Autograd's ZeroTensor has none until an operator is called on it.
+    return is_eager(gradient) and not gradient._is_zerotensor()
+
+
 def _refuse_forward_mode(ctx: Any, *_: Any) -> NoReturn:
     raise NotImplementedError(
         "tilewise has no forward-mode derivative (jvp, jacfwd); use reverse mode "
@@ -70,7 +81,7 @@ def _attention_backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_
         state = operators.attention(*operators.flatten(inputs, ctx.options), True)[2]
     rest = (wanted, out, state, d_out, d_lse)
     gradients: Sequence[Tensor | None]
-    if is_eager(d_out) and not torch.is_grad_enabled():
+    if _is_eager_backward(d_out, d_lse):
         gradients = _torch.attention_backward(inputs, ctx.options, *rest)
     else:
         call = operators.flatten(inputs, ctx.options)
@@ -102,7 +113,7 @@ def _merge_backward(
         part = (arrays[index], arrays[index + 1])
         if not (wanted[index] or wanted[index + 1]):
             gradients += (None, None)
-        elif is_eager(d_result[0]) and not torch.is_grad_enabled():
+        elif _is_eager_backward(*d_result):
             gradients += _torch.merge_backward(part, (out, lse), d_result)
         else:
             gradients += _run_backward(operators.merge_backward, *part, out, lse, *d_result)

@@ -99,6 +99,25 @@ def test_an_input_changed_before_backward_is_noticed():
         out.sum().backward()
 
 
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_vectorised_jacobian_of_the_lse(merged):
+    q, k, v = cpu.qkv(3, 4, dim=8)
+
+    def lse(q):
+        part = tilewise.attention(q, k, v, return_lse=True)
+        return (tilewise.merge(part, part) if merged else part)[1]
+
+    jacobian = torch.autograd.functional.jacobian
+    assert torch.equal(jacobian(lse, q, vectorize=True), jacobian(lse, q))
+
+
+@WAYS_IN
+def test_a_gradient_of_zero_with_no_memory(run):
+    tensors = leaves(cpu.qkv(4, 4))
+    found = torch.autograd.grad(run(*tensors).sgn().sum(), tensors)
+    assert not any(gradient.any() for gradient in found)
+
+
 def test_backward_may_run_twice(make):
     tensors = leaves(make.qkv(70, 70))
     out = tilewise.attention(*tensors, dropout=0.3, deterministic=True)
