@@ -19,7 +19,14 @@ LIBRARY = ArrayLibrary(np.ndarray, None, _empty, lambda: 0)
 
 def _addressable(array: Any) -> Any:
     """Copies only an array whose elements are byte-swapped or off their natural alignment."""
-    if isinstance(array, np.ndarray) and not (array.flags.aligned and array.dtype.isnative):
+    if not isinstance(array, np.ndarray):
+        return array
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise TypeError(
+            "an argument is a numpy.ma.MaskedArray, whose mask would be ignored; "
+            "pass plain arrays, and hide keys with the mask option"
+        )
+    if not (array.flags.aligned and array.dtype.isnative):
         return array.astype(array.dtype.newbyteorder("="))
     return array
 

@@ -1,7 +1,5 @@
 """Translates PyTorch's scaled_dot_product_attention into calls with one batch dimension."""
 
-import math
-import sys
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -31,7 +29,7 @@ def attention(
     top_left = True
     if mask is not None:
         _check_dense("attn_mask", mask)
-        if _is_causal_bias(mask):
+        if _torch_runner.is_causal_bias(mask):
             top_left = _read_causal_bias(mask, q.shape[-2], k.shape[-2], is_causal)
             is_causal, mask = True, None
     # As in PyTorch, the output's layout follows the query's, so the same views of it are legal.
@@ -40,9 +38,13 @@ def attention(
         is_causal, scale, dropout=dropout_p, top_left=top_left, heads_outermost=heads_outermost
     )
 
-    if q.ndim == k.ndim == v.ndim == 4 and _needs_no_broadcast(q, k, v, enable_gqa):
-        return _one_batch_dimension(q, k, v, mask, options)
-    return _broadcast_and_run(q, k, v, mask, options, enable_gqa)
+    try:
+        if q.ndim == k.ndim == v.ndim == 4 and _needs_no_broadcast(q, k, v, enable_gqa):
+            return _one_batch_dimension(q, k, v, mask, options)
+        return _broadcast_and_run(q, k, v, mask, options, enable_gqa)
+    except (TypeError, ValueError):
+        _restate_error(q, k, v, mask)  # only now, so that a correct call pays nothing
+        raise
 
 
 def _check_dense(name: str, tensor: object) -> None:
@@ -55,10 +57,20 @@ def _check_dense(name: str, tensor: object) -> None:
         )
 
 
-def _is_causal_bias(mask: Tensor) -> bool:
-    # Importing the module takes seconds, and whoever holds such an object has done so.
-    module = sys.modules.get("torch.nn.attention.bias")
-    return module is not None and isinstance(mask, module.CausalBias)
+def _restate_error(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    """The library's own messages have other names, and transposed shapes."""
+    if mask is not None and mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(
+            f"attn_mask has dtype {mask.dtype}; expected bool or a floating type"
+        ) from None
+    if k.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"key has shape {tuple(k.shape)}; expected query's last dimension, {q.shape[-1]}"
+        ) from None
+    if v.shape[-2] != k.shape[-2]:
+        raise ValueError(
+            f"value has shape {tuple(v.shape)}; expected key's length, {k.shape[-2]}"
+        ) from None
 
 
 def _read_causal_bias(mask: Tensor, queries: int, keys: int, is_causal: bool) -> bool:
@@ -103,7 +115,8 @@ def _broadcast_and_run(
     q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in (q, k, v))
     batch = _joint_shape(q.shape[:-3], k.shape[:-3], v.shape[:-3], "leading dimensions")
     if enable_gqa:
-        heads, kv_heads = q.shape[-3], math.lcm(k.shape[-3], v.shape[-3])
+        heads = q.shape[-3]
+        kv_heads = _grouped_heads(heads, k.shape[-3], v.shape[-3])
     else:
         what = "head counts (grouped heads need enable_gqa=True)"
         (heads,) = _joint_shape(q.shape[-3:-2], k.shape[-3:-2], v.shape[-3:-2], what)
@@ -122,6 +135,16 @@ def _broadcast_and_run(
         mask = _with_rank(mask, q.ndim)
     out = _any_batch_dimensions(q, k, v, mask, options)
     return out.view(out.shape[-rank:])
+
+
+def _grouped_heads(heads: int, k_heads: int, v_heads: int) -> int:
+    if k_heads == v_heads:
+        return k_heads
+    if k_heads == 0 or v_heads == 0 or heads % k_heads != 0 or heads % v_heads != 0:
+        raise ValueError(
+            f"key has {k_heads} heads and value has {v_heads}; both must divide query's {heads}"
+        )
+    return heads
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:

@@ -1,6 +1,7 @@
 """The native calls as PyTorch operators, which can be traced, exported and mapped over."""
 
 from collections.abc import Callable, Sequence
+from operator import index
 from typing import Any
 
 import torch
@@ -23,13 +24,52 @@ _WIDEST_WINDOW = 2**62
 
 def flatten(inputs: Inputs, options: Options) -> tuple[Any, ...]:
     """A call as the arguments of an operator."""
-    window = (None, None) if options.window is None else options.window
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        raise TypeError(
-            f"window is {window!r}; it must be a pair (left, right), each an integer or None"
-        )
-    left, right = (None if side is None else min(side, _WIDEST_WINDOW) for side in window)
-    return (*inputs, bool(options.causal), options.scale, left, right, *options[3:])
+    causal, scale, window, softcap, dropout, *flags = options
+    return (
+        *inputs,
+        bool(causal),
+        None if scale is None else _number(scale, "scale", "a number or None"),
+        *_window_sides(window),
+        None if softcap is None else _number(softcap, "softcap", "a number or None"),
+        _number(dropout, "dropout", "a number"),
+        *flags,
+    )
+
+
+def _number(value: Any, name: str, accepted: str) -> Any:
+    """Refuses what an eager call refuses: the schema would read a tensor and lose its gradient."""
+    if isinstance(value, (float, int, torch.SymFloat, torch.SymInt)):
+        return value
+    # Under torch.jit.trace, a number worked out from a shape is a tensor.
+    if isinstance(value, Tensor) and (value.requires_grad or not torch._C._is_tracing()):
+        raise TypeError(f"{name} is a tensor; it must be {accepted}")
+    if not isinstance(value, (str, bytes)):  # which float() would parse
+        try:
+            return float(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} is a {type(value).__name__}; it must be {accepted}")
+
+
+def _window_sides(window: Any) -> tuple[Any, Any]:
+    if window is None:
+        return None, None
+    if isinstance(window, (tuple, list)) and len(window) == 2:
+        try:
+            return _window_side(window[0]), _window_side(window[1])
+        except TypeError:
+            pass
+    raise TypeError(
+        f"window is {window!r}; it must be a pair (left, right), each an integer or None"
+    )
+
+
+def _window_side(side: Any) -> Any:
+    if side is None:
+        return None
+    if not isinstance(side, (int, torch.SymInt)):
+        side = index(side)
+    return max(min(side, _WIDEST_WINDOW), -_WIDEST_WINDOW)
 
 
 def unflatten(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
@@ -67,9 +107,18 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, lse, state if keeps_state else _new_lse(out, 0)
 
 
+def _check_device(name: str, tensor: Tensor | None, first: Tensor) -> None:
+    # One meta tensor sends a whole call to the allocating function, past the library's checks.
+    if tensor is not None and tensor.device != first.device:
+        raise ValueError(f"{name} is on device {tensor.device}; expected {first.device}")
+
+
 def _new_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *call, keeps_state = arguments
-    (q, _, v, *_), options = unflatten(call)
+    inputs, options = unflatten(call)
+    q, v = inputs.q, inputs.v
+    for name, tensor in zip(Inputs._fields, inputs, strict=True):
+        _check_device(name, tensor, q)
     out = _torch.new_rows(q, (*q.shape[:-1], v.shape[-1]), options.heads_outermost)
     return out, _new_lse(out), _new_lse(out, 2 if keeps_state else 0)
 
@@ -111,6 +160,12 @@ def _new_part(out: Tensor, *_: Tensor) -> _torch.Pair:
     return out.new_empty(out.shape), _new_lse(out)
 
 
+def _new_merge(parts: Sequence[Tensor]) -> _torch.Pair:
+    for place, tensor in enumerate(parts):
+        _check_device(f"part {place // 2}'s {'lse' if place % 2 else 'out'}", tensor, parts[0])
+    return _new_part(*parts)
+
+
 # Gives the output, the LSE and the state that backward reads, which is empty unless it is kept.
 attention = _define(
     "attention",
@@ -132,7 +187,7 @@ merge = _define(
     "merge",
     "(Tensor[] parts) -> (Tensor, Tensor)",
     _torch.merge,
-    lambda parts: _new_part(*parts),
+    _new_merge,
     lambda parts: _part_has_batch(*parts),
 )
 merge_backward = _define(

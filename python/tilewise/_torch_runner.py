@@ -1,5 +1,6 @@
 """Runs calls on PyTorch tensors, by the cheapest route that autograd and tracing allow."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,7 +42,25 @@ def _needs_gradient(tensors: tuple[Any, ...]) -> bool:
     return False
 
 
+def is_causal_bias(mask: object) -> bool:
+    # Importing the module takes seconds, and whoever holds such an object has done so.
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _refuse_misplaced_masks(bias: object, causal: object) -> None:
+    if type(bias) is not Tensor and is_causal_bias(bias):
+        raise TypeError(
+            "bias is a CausalBias, which holds no values; pass causal=True for causal_lower_right, "
+            "or give it to tilewise.scaled_dot_product_attention"
+        )
+    if isinstance(causal, Tensor) and causal.ndim > 0:
+        raise TypeError("causal is a tensor; it must be True or False. A mask has its own argument")
+
+
 def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, Any]:
+    if inputs.bias is not None or type(options.causal) is not bool:
+        _refuse_misplaced_masks(inputs.bias, options.causal)
     if torch._C._is_any_autocast_enabled():
         inputs = Inputs(*autocast(*inputs[:3]), *inputs[3:])
     if options.dropout:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right
 
 import tilewise
 from inputs import Maker
@@ -50,6 +51,7 @@ def refused(base, changes, error, message):
         ({"scale": math.nan}, "scale is nan"),
         ({"softcap": 0}, "softcap is 0.*positive"),
         ({"k": zeros(2, 5, 2, 8, device="meta")}, "k .*(cpu or cuda)"),
+        ({"q": BATCHED["q"].to("meta")}, "k is on device cpu; expected meta"),
         ({"bias": zeros(3, 5).to_sparse()}, "bias must be a dense tensor"),
     ],
 )
@@ -75,6 +77,7 @@ def test_wrong_values(changes, message):
         ({"window": (1.5, 0)}, r"window is \(1.5, 0\)"),
         ({"scale": "1"}, "scale is a str"),
         ({"scale": torch.ones((), requires_grad=True)}, "scale is a tensor"),
+        ({"causal": zeros(3, 5).bool()}, "causal is a tensor"),
     ],
 )
 def test_wrong_types(changes, message):
@@ -94,6 +97,29 @@ def test_wrong_types(changes, message):
 )
 def test_wrong_offsets(changes, message):
     refused(PACKED, changes, ValueError, message)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"scale": torch.tensor(0.5)}, "scale is a tensor; it must be a number or None"),
+        ({"softcap": torch.tensor(0.5)}, "softcap is a tensor; it must be a number or None"),
+        ({"dropout": torch.tensor(0.5)}, "dropout is a tensor; it must be a number"),
+        ({"scale": "1"}, "scale is a str"),
+        ({"window": (1.5, 0)}, r"window is \(1.5, 0\)"),
+    ],
+)
+def test_a_transformed_call_refuses_what_an_eager_one_does(changes, message):
+    refused(BATCHED, changes, TypeError, message)
+    run = torch.func.grad(lambda q: tilewise.attention(**(BATCHED | changes | {"q": q})).sum())
+    with pytest.raises(TypeError, match=message):
+        run(BATCHED["q"])
+
+
+def test_arrays_whose_values_are_not_their_meaning():
+    refused(BATCHED, {"bias": causal_lower_right(3, 5)}, TypeError, "CausalBias.*causal=True")
+    arrays = {name: tensor.numpy() for name, tensor in BATCHED.items()}
+    refused(arrays, {"k": np.ma.masked_less(arrays["k"], 0)}, TypeError, "MaskedArray")
 
 
 @pytest.fixture

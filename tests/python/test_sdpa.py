@@ -173,5 +173,13 @@ def test_refusals():
         sdpa(q, k, v, causal_lower_right(3, 4))
     with pytest.raises(ValueError, match=r"query has shape \(64,\)"):
         sdpa(q[0, 0, 0], k, v)
+    with pytest.raises(TypeError, match=r"attn_mask has dtype torch\.int64"):
+        sdpa(q, k, v, make.coin(21, 34).long())
+    with pytest.raises(ValueError, match=r"key has shape \(2, 4, 34, 7\).*64"):
+        sdpa(q, k[..., :7], v)
+    with pytest.raises(ValueError, match=r"value has shape \(2, 4, 5, 64\).*34"):
+        sdpa(q, k, v[:, :, :5])
+    with pytest.raises(ValueError, match="key has 2 heads and value has 3"):
+        sdpa(q, k[:, :2], v[:, :3], enable_gqa=True)
     with pytest.raises(TypeError, match="key is a ndarray"):
         sdpa(q, k.numpy(), v)

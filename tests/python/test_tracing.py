@@ -1,5 +1,6 @@
 """torch.compile, torch.export and the operators behind them."""
 
+import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -82,6 +83,25 @@ def test_broadcasting_compiles(mask_shape):
     run = tilewise.scaled_dot_product_attention
     tensors = [cpu.normal(*shape) for shape in [(2, 3, 4, 5, 8), (3, 1, 7, 8), (7, 8), mask_shape]]
     assert_same_as_eager(torch.compile(run, backend="aot_eager", fullgraph=True), run, tensors)
+
+
+@pytest.mark.parametrize("value_heads", [2, 1])
+def test_grouped_heads_compile_with_dynamic_shapes(value_heads):
+    def run(q, k, v):
+        return tilewise.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    tensors = [cpu.normal(4, 5, 8), cpu.normal(2, 7, 8), cpu.normal(value_heads, 7, 8)]
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_same_as_eager(compiled, run, tensors)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_numpy_scalars_compile(fullgraph):
+    def run(q, k, v):
+        return tilewise.attention(q, k, v, scale=1 / np.sqrt(8))
+
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=fullgraph)
+    assert_same_as_eager(compiled, run, cpu.qkv(5, 7))
 
 
 def test_autocast_compiles():
@@ -179,7 +199,7 @@ def test_a_trace_does_not_freeze_the_result(tracer):
         pytest.skip("this PyTorch has no torch.jit.trace")
 
     def run(q, k, v):
-        return tilewise.attention(q, k, v)
+        return tilewise.attention(q, k, v, scale=q.shape[-1] ** -0.5)
 
     example, tensors = cpu.qkv(5, 7), cpu.qkv(5, 7)
     traced = torch.jit.trace(run, example) if tracer == "jit" else make_fx(run)(*example)
