@@ -130,11 +130,17 @@ def merge(*parts: tuple[Array, Array]) -> tuple[Array, Array]:
     """
     if not parts:
         raise ValueError("merge was given no parts; it needs at least one pair (out, lse)")
+    if len(parts) == 1 and _holds_pairs(parts[0]):
+        raise TypeError("merge was given one sequence of parts; unpack it: merge(*parts)")
     for index, part in enumerate(parts):
         if not isinstance(part, (tuple, list)) or len(part) != 2:
             raise TypeError(f"part {index} must be a pair (out, lse), as return_lse=True gives")
     arrays = tuple(array for part in parts for array in part)
     return runner_for(arrays[0], "part 0's out").merge(arrays)
+
+
+def _holds_pairs(part: object) -> bool:
+    return isinstance(part, (tuple, list)) and len(part) > 0 and isinstance(part[0], (tuple, list))
 
 
 def scaled_dot_product_attention(

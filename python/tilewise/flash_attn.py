@@ -28,8 +28,8 @@ def flash_attn_func(
 ) -> Any:
     """Attention over (batch, sequence, heads, dim) tensors.
 
-    A negative window side is unbounded, and a softcap of 0 is off. Returns the output; with
-    `return_attn_probs`, also the LSE of shape (batch, heads, queries) and an empty tensor in
+    A negative window side is unbounded, and a softcap of 0 or less is off. Returns the output;
+    with `return_attn_probs`, also the LSE of shape (batch, heads, queries) and an empty tensor in
     place of the dropout mask. That mask is never formed, so `dropout_p` must then be 0.
     """
     inputs = Inputs(q, k, v, alibi_slopes=alibi_slopes)
@@ -72,6 +72,11 @@ def flash_attn_varlen_func(
         raise NotImplementedError(
             "block_table was given, but tilewise has no paged cache; only None is accepted"
         )
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        raise TypeError(
+            "cu_seqlens_q or cu_seqlens_k is None; both must be tensors of offsets. "
+            "flash_attn_func takes a batch"
+        )
     inputs = Inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes=alibi_slopes)
     return _run(
         inputs,
@@ -107,8 +112,7 @@ def _run(
         raise TypeError(
             f"window_size is {window_size!r}; it must be a pair of integers, -1 for unbounded"
         ) from None
-    options = Options(
-        causal, scale, window, softcap or None, dropout_p, deterministic=deterministic
-    )
+    cap = None if not softcap or softcap < 0 else softcap
+    options = Options(causal, scale, window, cap, dropout_p, deterministic=deterministic)
     out, lse = runner_for(inputs.q, "q").attention(inputs, options, return_attn_probs)
     return (out, lse, out.new_empty(0)) if return_attn_probs else out

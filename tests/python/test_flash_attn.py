@@ -38,6 +38,7 @@ def test_signatures_are_those_of_flash_attn_2():
     ("theirs", "ours"),
     [
         ({}, {}),
+        ({"softcap": -1.0}, {}),
         ({"causal": True, "softmax_scale": 0.2}, {"causal": True, "scale": 0.2}),
         ({"window_size": (7, -1)}, {"window": (7, None)}),
         ({"window_size": [-1, 0], "deterministic": True}, {"causal": True}),
@@ -75,5 +76,7 @@ def test_refusals():
         flash_attn_varlen_func(*packed, 0.1, return_attn_probs=True)
     with pytest.raises(NotImplementedError, match="block_table"):
         flash_attn_varlen_func(*packed, block_table=make.integers([0])[None])
+    with pytest.raises(TypeError, match="cu_seqlens_k is None"):
+        flash_attn_varlen_func(q, k, v, None, None, 4, 4)
     with pytest.raises(TypeError, match="window_size is 3"):
         flash_attn_func(q, k, v, window_size=3)

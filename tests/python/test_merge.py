@@ -65,6 +65,10 @@ def test_bad_parts_are_named(make):
         tilewise.merge(*[(out, lse)] * 257)
     with pytest.raises(TypeError, match=r"part 0 must be a pair \(out, lse\)"):
         tilewise.merge(out, lse)
+    with pytest.raises(TypeError, match=r"merge\(\*parts\)"):
+        tilewise.merge([(out, lse), (out, lse)])
+    with pytest.raises(ValueError, match=r"part 0's lse is on device .*expected meta"):
+        tilewise.merge((out.to("meta"), lse))
     with pytest.raises(TypeError, match="part 1's lse is a NoneType"):
         tilewise.merge((out, lse), (out, None))
     with pytest.raises(ValueError, match=r"part 1's lse has shape \(1, 3, 2\)"):
