@@ -140,6 +140,9 @@ def test_training_goes_on_after_a_contender_runs_out_of_memory(claim, paper, mon
 @pytest.fixture
 def fine_tune(claim, paper, monkeypatch, tmp_path):
     monkeypatch.setattr(claim("fine_tuning"), "STEPS", 4)
+    # Every step then sees the same tokens, so its loss can be compared with the first one's.
+    (tmp_path / "text.md").write_text("word " * 200)
+    monkeypatch.setattr(claim("fine_tuning"), "MANUAL", tmp_path)
     return lambda: paper("fine-tuning", "--model", save_tiny_model(tmp_path / "model", "gpt2"))
 
 
