@@ -103,7 +103,11 @@ struct Math {
     split_exp({max(abs(x) * -2, splat(Format<Scalar>::kLeastExponent))}, splits);
     const Split& split = splits[0];
     const Real less_one = split.power * (split.fraction * split.series) + (split.power - 1);
-    const Real size = abs(less_one / (less_one + 2));
+    // Near 1 it is found as 1 less a small number, or its derivative, 1 - tanh^2, would be noisy.
+    const auto is_near_one = less_one < Scalar{-0.75};
+    const Real power = split.power * (split.fraction * split.series + 1);
+    const Real quotient = (is_near_one ? 2 * power : less_one) / (less_one + 2);
+    const Real size = is_near_one ? 1 - quotient : abs(quotient);
     return bit_cast<Real>(bit_cast<Bits>(size) | (bit_cast<Bits>(x) & kSign));
   }
 
