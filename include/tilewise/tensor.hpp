@@ -6,7 +6,16 @@
 
 namespace tilewise {
 
-enum class DType : std::uint8_t { Float16, BFloat16, Float32, Float64, Int32, Int64, Bool };
+enum class DType : std::uint8_t {
+  Float16,
+  BFloat16,
+  Float32,
+  Float64,
+  Int32,
+  Int64,
+  Bool,
+  Float8E4M3,  ///< Finite up to 448, with NaN; only for the pages of a cache
+};
 
 enum class DeviceKind : std::uint8_t { Cpu, Cuda };
 

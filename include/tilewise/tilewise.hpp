@@ -1,8 +1,10 @@
 #pragma once
 
+#include <tilewise/append.hpp>
 #include <tilewise/attention.hpp>
 #include <tilewise/backward.hpp>
 #include <tilewise/error.hpp>
 #include <tilewise/execution.hpp>
 #include <tilewise/merge.hpp>
+#include <tilewise/paged_attention.hpp>
 #include <tilewise/tensor.hpp>

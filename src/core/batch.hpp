@@ -32,10 +32,11 @@ struct Sequence {
 struct Batch {
   int sequences = 0;
   int q_rows = 0;  // of one sequence, or of all when packed
-  int k_rows = 0;
+  int k_rows = 0;  // the same; with pages, the slots that a row of the table has room for
   IndexArray q_offsets;
-  IndexArray k_offsets;
+  IndexArray k_offsets;  // never with pages
   IndexArray key_lengths;
+  IndexArray key_starts;  // only with pages: padding, which key_lengths includes
 
   [[nodiscard]] TILEWISE_INLINE bool packed() const { return q_offsets.data != nullptr; }
 
@@ -48,13 +49,36 @@ struct Batch {
     if (packed()) {
       found.q_start = q_offsets.bounded(index, 0, q_rows);
       found.queries = q_offsets.bounded(index + 1, found.q_start, q_rows) - found.q_start;
+    }
+    if (k_offsets.data != nullptr) {
       found.k_start = k_offsets.bounded(index, 0, k_rows);
       found.keys = k_offsets.bounded(index + 1, found.k_start, k_rows) - found.k_start;
     }
     if (key_lengths.data != nullptr) {
       found.keys = key_lengths.bounded(index, 0, found.keys);
     }
+    if (key_starts.data != nullptr) {
+      found.k_start = key_starts.bounded(index, 0, found.keys);
+      found.keys -= found.k_start;
+    }
     return found;
+  }
+
+  // The sequence that a row of queries belongs to; for a row in none, a neighbour.
+  [[nodiscard]] TILEWISE_INLINE int sequence_of(int slab, int row) const {
+    if (!packed()) {
+      return slab;
+    }
+    int low = 0;
+    for (int high = sequences - 1; low < high;) {
+      const int middle = (low + high + 1) / 2;
+      if (q_offsets[middle] <= row) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
   }
 };
 

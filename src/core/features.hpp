@@ -6,6 +6,43 @@
 
 namespace tilewise::core {
 
+// What the stored keys or values of each KV head are to be multiplied by.
+struct HeadScales {
+  Strided scales;
+  int group_size = 1;
+
+  [[nodiscard]] TILEWISE_INLINE bool enabled() const { return scales.data != nullptr; }
+
+  template <class Math>
+  [[nodiscard]] TILEWISE_INLINE typename Math::Scalar of_query_head(int head) const {
+    return Math::load(scales, scales.index(0, head / group_size));
+  }
+};
+
+struct KeyScale : HeadScales {
+  static constexpr const char* kName = "KeyScale";
+
+  template <class Math>
+  [[nodiscard]] TILEWISE_INLINE typename Math::Scalar row_term(int /*batch*/, int head) const {
+    return of_query_head<Math>(head);
+  }
+
+  template <class Math>
+  [[nodiscard]] TILEWISE_INLINE typename Math::Real score(typename Math::Real value,
+                                                          const Cell<Math>& cell) const {
+    return value * cell.row_term;
+  }
+};
+
+struct ValueScale : HeadScales {
+  static constexpr const char* kName = "ValueScale";
+
+  template <class Math>
+  [[nodiscard]] TILEWISE_INLINE typename Math::Scalar value_scale(int /*batch*/, int head) const {
+    return of_query_head<Math>(head);
+  }
+};
+
 struct Softcap {
   static constexpr const char* kName = "Softcap";
   Constant cap;
@@ -83,6 +120,20 @@ struct Mask {
   }
 };
 
+// Which of the tokens drafted together each of them sees.
+struct TreeMask {
+  static constexpr const char* kName = "TreeMask";
+  Strided operand;
+  int new_keys = 0;
+
+  [[nodiscard]] TILEWISE_INLINE bool enabled() const { return operand.data != nullptr; }
+
+  template <class Math>
+  [[nodiscard]] TILEWISE_INLINE auto visible(const Cell<Math>& cell) const {
+    return cell.operand != 0;
+  }
+};
+
 struct Sinks {
   static constexpr const char* kName = "Sinks";
   Strided logits;
@@ -146,6 +197,7 @@ struct PartList : Parts... {
   }
 };
 
-using Features = PartList<Softcap, Alibi, Bias, Mask, Sinks, Dropout>;
+using Features =
+    PartList<KeyScale, Softcap, Alibi, Bias, Mask, TreeMask, Sinks, Dropout, ValueScale>;
 
 }  // namespace tilewise::core

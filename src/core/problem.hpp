@@ -3,6 +3,7 @@
 
 #include "core/band.hpp"
 #include "core/features.hpp"
+#include "core/pages.hpp"
 
 namespace tilewise::core {
 
@@ -20,6 +21,11 @@ struct AttentionProblem {
   // dropout ignored: the maximum in column 0 and the sum in column 1.
   Strided state;
   Features features;
+  Pages pages;
+  // Given only when a row's result needs no more of the sequence than its group has in common:
+  // with no left window, no padding, no slopes that differ by sequence, and no batch invariance.
+  SharedPrefixes shared_prefixes;
+  bool batch_invariant = false;
 
   [[nodiscard]] TILEWISE_INLINE int group_size() const { return heads / kv_heads; }
 

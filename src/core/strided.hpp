@@ -5,11 +5,12 @@
 namespace tilewise::core {
 
 // In the order of the public DType.
-enum class Element : u8 { Float16, BFloat16, Float32, Float64, Int32, Int64, Bool };
+enum class Element : u8 { Float16, BFloat16, Float32, Float64, Int32, Int64, Bool, Float8E4M3 };
 
 TILEWISE_INLINE constexpr int size_of(Element type) {
   switch (type) {
     case Element::Bool:
+    case Element::Float8E4M3:
       return 1;
     case Element::Float16:
     case Element::BFloat16:

@@ -5,6 +5,9 @@
 //   row_term(batch, head)       a scalar found once a row, which comes back as cell.row_term
 //   extra_logit(batch, head)    one more term in the softmax denominator
 //   a member named `operand`    a dense tensor, loaded a tile at a time into cell.operand
+//   a member named `new_keys`   the operand has only that many columns, which start at the diagonal
+//                               of the sequence's first query; the part leaves other keys alone
+//   value_scale(batch, head)    a factor for the row's output
 //   random_stream(batch, head)  after the softmax, zeroes each weight whose 16 random bits are
 //                               below the part's `threshold`, and scales the rest by its `gain`
 //
@@ -71,6 +74,11 @@ concept HasExtraLogit = requires(const Part& part) {
 };
 
 template <class Part, class Math>
+concept ScalesValues = requires(const Part& part) {
+  part.template value_scale<Math>(0, 0);
+};
+
+template <class Part, class Math>
 concept HasScoreGradient = requires(const Part& part, const Cell<Math>& cell) {
   part.score_gradient(cell.operand, cell.operand, cell);
 };
@@ -93,6 +101,11 @@ concept DropsWeights = requires(const Part& part) {
 template <class Part>
 concept HasOperand = requires(const Part& part) {
   part.operand.data;
+};
+
+template <class Part>
+concept CoversNewKeys = requires(const Part& part) {
+  part.new_keys;
 };
 
 }  // namespace tilewise::core

@@ -9,6 +9,7 @@
 
 #include <tilewise/execution.hpp>
 
+#include "core/append.hpp"
 #include "core/problem.hpp"
 #include "jit/compiler.hpp"
 
@@ -26,6 +27,7 @@ std::vector<DeviceStatus> devices();
 // The compiler that kernels for this machine's driver are built with. Throws Unavailable.
 const jit::Compiler& compiler();
 
+// For keys that are paged or not.
 class ForwardPlan {
  public:
   ForwardPlan(const core::AttentionProblem& problem, int device);
@@ -59,6 +61,8 @@ void merge_backward(const core::MergeBackwardProblem& problem, int device,
 
 void merge(const core::MergeProblem& problem, std::span<const core::Partial> parts, int device,
            const Execution& execution);
+
+void append(const core::AppendProblem& problem, int device, const Execution& execution);
 
 // Waits for the stream. Only the checking mode uses it.
 std::vector<core::i64> read_back(const core::IndexArray& array, int count, int device,

@@ -53,7 +53,7 @@ bool has_elements(const TensorView& view) {
 
 std::string_view name_of(DType dtype) {
   constexpr std::array kNames = {"float16", "bfloat16", "float32", "float64",
-                                 "int32",   "int64",    "bool"};
+                                 "int32",   "int64",    "bool",    "float8_e4m3fn"};
   const auto index = static_cast<std::size_t>(dtype);
   return index < kNames.size() ? kNames.at(index) : "unknown";
 }

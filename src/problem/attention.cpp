@@ -279,7 +279,8 @@ core::AttentionProblem lower(const AttentionTensors& tensors, const AttentionOpt
                     .k_rows = static_cast<int>(sizes.keys),
                     .q_offsets = index_array(tensors.q_offsets),
                     .k_offsets = index_array(tensors.k_offsets),
-                    .key_lengths = index_array(tensors.key_lengths)},
+                    .key_lengths = index_array(tensors.key_lengths),
+                    .key_starts = {}},
           .heads = static_cast<int>(sizes.heads),
           .kv_heads = static_cast<int>(sizes.kv_heads),
           .head_dim = static_cast<int>(sizes.head_dim),
@@ -292,7 +293,9 @@ core::AttentionProblem lower(const AttentionTensors& tensors, const AttentionOpt
           .out = rows_then_heads(tensors.out),
           .lse = tensors.lse ? heads_then_rows(*tensors.lse) : core::Strided{},
           .state = tensors.state ? score_shaped(*tensors.state) : core::Strided{},
-          .features = features_of(tensors, options)};
+          .features = features_of(tensors, options),
+          .pages = {},
+          .shared_prefixes = {}};
 }
 
 }  // namespace tilewise::problem
