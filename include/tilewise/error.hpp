@@ -22,6 +22,18 @@ class InvalidType : public InvalidArgument {
   using InvalidArgument::InvalidArgument;
 };
 
+/// A sequence was freed, belongs to another cache or never existed. Nothing was changed.
+class UnknownSequence : public InvalidArgument {
+ public:
+  using InvalidArgument::InvalidArgument;
+};
+
+/// A cache has too few pages, even if it evicted every cached one. Nothing was changed.
+class PoolFull : public Error {
+ public:
+  using Error::Error;
+};
+
 /// The back end cannot run on this machine: no driver, no NVRTC, or an unsupported processor.
 class Unavailable : public Error {
  public:

@@ -7,4 +7,6 @@
 #include <tilewise/execution.hpp>
 #include <tilewise/merge.hpp>
 #include <tilewise/paged_attention.hpp>
+#include <tilewise/paged_cache.hpp>
+#include <tilewise/sequences.hpp>
 #include <tilewise/tensor.hpp>
