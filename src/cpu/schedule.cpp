@@ -75,17 +75,19 @@ int piece_size(i64 total, i64 most) {
 
 Tiling choose_tiling(const core::AttentionProblem& problem, int panel_rows, int threads) {
   const Extent extent = measure(problem, panel_rows);
-  const int splits = forced_or("splits", {1, kMaxSplits}, choose_splits(extent));
+  const bool invariant = problem.batch_invariant;
+  const int splits = invariant ? 1 : forced_or("splits", {1, kMaxSplits}, choose_splits(extent));
   const int panels = forced_or("cpu_block_panels", {1, kMaxBlockPanels},
                                choose_block_panels(problem, extent, panel_rows, splits, threads));
   const i64 head_panels = ceil_div<i64>(extent.most_rows, panel_rows);
   return {.block_rows = piece_size(head_panels, panels) * panel_rows,
           .block_heads = head_panels == 1 ? piece_size(problem.kv_heads, panels) : 1,
           .tile_keys = forced_or("cpu_tile_keys", {kTileKeysStep, kMaxTileKeys, kTileKeysStep},
-                                 head_panels == 1 ? kLonePanelTileKeys : kTileKeys),
+                                 head_panels == 1 && !invariant ? kLonePanelTileKeys : kTileKeys),
           .splits = splits,
           // Backward must round each score as forward did, and has only the wide layout.
-          .narrow = forced_or("cpu_narrow", {0, 1}, 1) != 0 && problem.state.data == nullptr};
+          .narrow = forced_or("cpu_narrow", {0, 1}, 1) != 0 && problem.state.data == nullptr &&
+                    !invariant};
 }
 
 }  // namespace

@@ -24,6 +24,16 @@ struct Float32 {
   TILEWISE_INLINE static void narrow(Floats values, void* to) { store(to, values); }
 };
 
+struct Float8E4M3 {
+  using Stored = u8;
+  // Moved into an FP16's place, the bits mean 256 times less. Only NaN's carry into the exponent.
+  TILEWISE_INLINE static Floats widen(Address from) {
+    const auto bits = __builtin_convertvector(load_as<Vector<u8, kColumnStep>>(from), Halves);
+    const Halves size = (bits & 0x7f) << 7;
+    return from_float16(size | ((size + 0x80) & 0x4000) | (bits & 0x80) << 8) * 256;
+  }
+};
+
 struct Bool {
   using Stored = u8;
   TILEWISE_INLINE static Floats widen(Address from) {

@@ -29,7 +29,7 @@ void attend(const ForwardCall& call, const Block& block, void* memory) {
   }
 #ifdef TILEWISE_BF16_DOT
   if constexpr (std::is_same_v<Scalar, float>) {
-    if (call.problem.q.type == core::Element::BFloat16) {
+    if (call.problem.k.type == core::Element::BFloat16) {
       return BlockForward<WideLayout<Bf16Pairs>>(call, block, scratch).run();
     }
   }

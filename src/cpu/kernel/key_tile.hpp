@@ -12,6 +12,7 @@ struct KeyTile {
   Range keys;
   Address k[kMaxTileKeys];  // null for a key that must not be read
   Address v[kMaxTileKeys];
+  int located;  // how many keys have an address
   Scalar* k_copy;
   Scalar* v_copy;
   bool in_place;  // the layout made no copies
@@ -25,20 +26,36 @@ struct KeyTile {
   }
 };
 
-// Fills in the addresses of `tile.keys`, as far as they are `wanted`.
+// Fills in the addresses of `tile.keys`, as far as they are `wanted`. Without pages, a sequence is
+// one long page.
 template <class Scalar>
 void locate_keys(const core::AttentionProblem& problem, int batch, const core::Sequence& sequence,
                  Range wanted, KeyTile<Scalar>& tile) {
-  const auto locate = [&](const core::Strided& tensor, Address* addresses) {
-    const Range keys = tile.keys;
-    const Address start = address_of(tensor, tensor.index(batch, tile.kv_head, sequence.k_start));
-    const i64 step = tensor.row_stride * core::size_of(tensor.type);
-    for (int key = keys.begin; key < keys.end; ++key) {
-      addresses[key - keys.begin] = wanted.contains(key) ? start + key * step : nullptr;
+  const Range keys = tile.keys;
+  const int end = lesser(keys.end, wanted.end);
+  const int page_size = problem.pages.enabled() ? problem.pages.size : problem.batch.k_rows;
+  for (int at = 0; at < keys.size(); ++at) {
+    tile.k[at] = tile.v[at] = nullptr;
+  }
+  tile.located = 0;
+  for (int key = greater(keys.begin, wanted.begin), count = 0; key < end; key += count) {
+    const int row = sequence.k_start + key;
+    const core::Slot slot =
+        problem.pages.enabled() ? problem.pages.slot(batch, row) : core::Slot{batch, row};
+    count = lesser(end - key, page_size - slot.offset);
+    const auto locate = [&](const core::Strided& tensor, Address* addresses) {
+      const Address start = address_of(tensor, tensor.index(slot.page, tile.kv_head, slot.offset));
+      const i64 step = tensor.row_stride * core::size_of(tensor.type);
+      for (int at = 0; at < count; ++at) {
+        addresses[key - keys.begin + at] = start + at * step;
+      }
+    };
+    if (slot.exists()) {
+      locate(problem.k, tile.k);
+      locate(problem.v, tile.v);
+      tile.located += count;
     }
-  };
-  locate(problem.k, tile.k);
-  locate(problem.v, tile.v);
+  }
 }
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

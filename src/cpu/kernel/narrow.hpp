@@ -43,7 +43,7 @@ class NarrowLayout {
   void load_keys(KeyTile<Scalar>& tile, Range part) const {
     const RowList keys = tile.key_rows(problem_, part);
     const RowList values = tile.value_rows(problem_, part);
-    tile.in_place = whole_vectors(keys) && whole_vectors(values);
+    tile.in_place = tile.located == part.size() && whole_vectors(keys) && whole_vectors(values);
     if (!tile.in_place) {
       copy_and_redirect(keys, tile.k_copy, scratch_.key_stride, tile.k);
       copy_and_redirect(values, tile.v_copy, scratch_.value_stride, tile.v);
@@ -91,10 +91,8 @@ class NarrowLayout {
   // How many vectors of each output row are summed at once.
   static constexpr int vectors_for(int width) { return lesser(4, kRegisters / 2 / width); }
 
-  // Rows that must not be read lie at a tile's ends.
   static bool whole_vectors(const RowList& rows) {
-    return rows.count > 0 && rows.addresses[0] != nullptr &&
-           rows.addresses[rows.count - 1] != nullptr && rows.tensor.column_stride == 1 &&
+    return rows.tensor.type != core::Element::Float8E4M3 && rows.tensor.column_stride == 1 &&
            rows.columns % kColumnStep == 0;
   }
 

@@ -50,7 +50,8 @@ struct alignas(kCacheLine) Panel {
 
   void assign(const core::AttentionProblem& problem, const core::Sequence& sequence, int kv_head,
               i64 first_row, int row_count, int panel_width) {
-    is_careful = problem.q.type == core::Element::Float32 && sequence.queries < 16;
+    is_careful = problem.q.type == core::Element::Float32 &&
+                 (sequence.queries < 16 || problem.batch_invariant);
     rows = row_count;
     width = panel_width;
     line_size = greater(width, kLanes<Scalar>);

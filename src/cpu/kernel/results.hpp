@@ -94,10 +94,11 @@ class Results {
     }
     variant_.add_extra_logits(block_.sequence, place.head, total);
 
+    const Scalar scale = variant_.value_scale(block_.sequence, place.head);
     RowSum<Scalar> output(problem.value_dim);
     for (int index = 0; index < parts; ++index) {
       if (const PartialRow<Scalar> part = part_at(index); part.statistics.sum != 0) {
-        output.add(part.output, total.weight(part.statistics.max));
+        output.add(part.output, total.weight(part.statistics.max) * scale);
       }
     }
     const int row = q_start_ + place.query;

@@ -84,6 +84,8 @@ void read_rows(const RowList& rows, T* to, i64 to_stride) {
         return read_rows_as<Float32>(rows, to, to_stride);
       case Element::Float64:
         return read_rows_as<Float64>(rows, to, to_stride);
+      case Element::Float8E4M3:
+        return read_rows_as<Float8E4M3>(rows, to, to_stride);
       default:
         return read_rows_as<Bool>(rows, to, to_stride);
     }

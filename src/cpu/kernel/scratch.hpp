@@ -51,7 +51,7 @@ struct Scratch {
         keys(arena.take<Scalar>(2 * tiling.tile_keys * key_stride)),
         values(arena.take<Scalar>(2 * tiling.tile_keys * value_stride)),
         scores(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),
-        operand(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),
+        operand(arena.take<Scalar>((tiling.tile_keys + kColumnStep) * kPanelRows<Scalar>)),
         staging(arena.take<Scalar>(greater(kLanes<Scalar>, kMicroRows) *
                                    greater(kMaxTileKeys, core::kMaxHeadDim))) {}
 

@@ -26,20 +26,26 @@ template <class Scalar>
 struct HookContext {
   int batch;
   core::Sequence sequence;
-  Scalar* operand;  // scratch, as large as a score tile
+  Scalar* operand;  // scratch: a score tile, and kColumnStep more keys if a part has `new_keys`
   Scalar* staging;
 };
 
+// Loads the operand for those of the tile's keys that are `covered`, and returns where their scores
+// lie. Elsewhere the operand keeps stale values. `first_column` is that of the first covered key.
 template <class Scalar>
-void read_operand(const core::Strided& operand, const HookContext<Scalar>& context,
-                  const ScoreTile<Scalar>& tile) {
-  const core::Sequence& sequence = context.sequence;
-  const PanelRows<Scalar> rows(
-      operand, tile.panel,
-      operand.index(context.batch, 0, sequence.q_start, sequence.k_start + tile.first_key));
-  // Past the sequence's end the operand keeps stale values; the band hides those scores.
-  const int columns = lesser(tile.keys, sequence.keys - tile.first_key);
-  read_transposed(rows.list(columns), context.staging, context.operand);
+Range read_operand(const core::Strided& operand, Range covered, int first_column,
+                   const HookContext<Scalar>& context, const ScoreTile<Scalar>& tile) {
+  const Range keys{greater(covered.begin, tile.first_key),
+                   lesser(lesser(covered.end, context.sequence.keys), tile.first_key + tile.keys)};
+  if (keys.size() == 0) {
+    return {};
+  }
+  const int column = first_column + (keys.begin - covered.begin);
+  const PanelRows<Scalar> rows(operand, tile.panel,
+                               operand.index(context.batch, 0, context.sequence.q_start, column));
+  const int begin = (keys.begin - tile.first_key) * tile.panel.width;
+  read_transposed(rows.list(keys.size()), context.staging, context.operand + begin);
+  return {begin, begin + keys.size() * tile.panel.width};
 }
 
 template <class Scalar, class Part>
@@ -52,6 +58,10 @@ struct PartHooks {
 
   static Scalar extra_logit(const void* part, int batch, int head) {
     return static_cast<const Part*>(part)->template extra_logit<M>(batch, head);
+  }
+
+  static Scalar value_scale(const void* part, int batch, int head) {
+    return static_cast<const Part*>(part)->template value_scale<M>(batch, head);
   }
 
   static void find_streams(const void* part, int batch, const Panel<Scalar>& panel,
@@ -76,8 +86,16 @@ struct PartHooks {
   static void transform(const void* erased, const HookContext<Scalar>& context,
                         const ScoreTile<Scalar>& tile, const Scalar* row_terms) {
     const Part part = *static_cast<const Part*>(erased);
-    if constexpr (core::HasOperand<Part>) {
-      read_operand(part.operand, context, tile);
+    [[maybe_unused]] Range covered;
+    if constexpr (core::CoversNewKeys<Part>) {
+      const int first = tile.panel.diagonal[0] - tile.panel.places[0].query;
+      covered = read_operand(part.operand, {first, first + part.new_keys}, 0, context, tile);
+      if (covered.size() == 0) {
+        return;
+      }
+    } else if constexpr (core::HasOperand<Part>) {  // the band hides what is past the sequence
+      read_operand(part.operand, {0, context.sequence.keys}, context.sequence.k_start, context,
+                   tile);
     }
     Scalar* const scores = tile.scores;
     const Scalar* const operand = context.operand;
@@ -99,6 +117,12 @@ struct PartHooks {
         }
         if constexpr (core::HidesKeys<Part, M>) {
           score = part.visible(cell) ? score : splat(-M::kInfinity);
+        }
+        if constexpr (core::CoversNewKeys<Part>) {
+          const Vector<Scalar> place =
+              lane_numbers<Scalar>() + static_cast<Scalar>(at - covered.begin);
+          score = place < 0 ? load(scores + at) : score;
+          score = place < static_cast<Scalar>(covered.size()) ? score : load(scores + at);
         }
         store(scores + at, score);
       }
@@ -122,6 +146,9 @@ class Variant {
       }
       if constexpr (core::HasExtraLogit<Part, M>) {
         hooks.extra_logit = &PartHooks<Scalar, Part>::extra_logit;
+      }
+      if constexpr (core::ScalesValues<Part, M>) {
+        hooks.value_scale = &PartHooks<Scalar, Part>::value_scale;
       }
       if constexpr (core::DropsWeights<Part>) {
         hooks.find_streams = &PartHooks<Scalar, Part>::find_streams;
@@ -176,6 +203,16 @@ class Variant {
     }
   }
 
+  [[nodiscard]] Scalar value_scale(int batch, int head) const {
+    Scalar scale = 1;
+    for (int index = 0; index < count_; ++index) {
+      if (const Hooks& hooks = parts_[index]; hooks.value_scale != nullptr) {
+        scale *= hooks.value_scale(hooks.part, batch, head);
+      }
+    }
+    return scale;
+  }
+
  private:
   using RowHook = Scalar (*)(const void* part, int batch, int head);
 
@@ -185,6 +222,7 @@ class Variant {
                       const Scalar* row_terms) = nullptr;
     RowHook row_term = nullptr;
     RowHook extra_logit = nullptr;
+    RowHook value_scale = nullptr;
     void (*find_streams)(const void* part, int batch, const Panel<Scalar>&,
                          RandomStreams&) = nullptr;
     void (*drop)(const void* part, const ScoreTile<Scalar>&, const RandomStreams&) = nullptr;

@@ -76,6 +76,16 @@ TILEWISE_INLINE Vector<T> splat(T value) {
 }
 
 template <class T>
+TILEWISE_INLINE Vector<T> lane_numbers() {
+  Vector<T> numbers{};
+  TILEWISE_UNROLL
+  for (int lane = 0; lane < kLanes<T>; ++lane) {
+    numbers[lane] = static_cast<T>(lane);
+  }
+  return numbers;
+}
+
+template <class T>
 TILEWISE_INLINE void fill_zero(T* to, i64 count) {
   __builtin_memset(to, 0, count * sizeof(T));
 }
