@@ -54,6 +54,7 @@ template <class T>
 T max(T a, T b);
 int __popc(unsigned bits);
 int __ffs(int bits);
+unsigned __byte_perm(unsigned low, unsigned high, unsigned selector);
 unsigned __umulhi(unsigned a, unsigned b);
 unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift);
 
@@ -63,6 +64,7 @@ float __double2float_rz(double value);
 float __expf(float x);
 float __logf(float x);
 float __log2f(float x);
+float __fdiv_rn(float x, float y);
 float __fdividef(float x, float y);
 double exp(double x);
 double log(double x);

@@ -1,5 +1,6 @@
 add_subdirectory(driver)
 target_sources(tilewise PRIVATE
+  launch/append.cpp
   launch/backward.cpp
   launch/backward_choice.cpp
   launch/devices.cpp

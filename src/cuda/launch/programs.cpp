@@ -164,6 +164,19 @@ jit::Program program_of(const BackwardKernel& kernel) {
                                variant_source(kernel.parts, kernel.config.tile_columns), ">")});
 }
 
+Entry append_entry(const kernels::AppendConfig& config) {
+  const auto& [type, page_type, cos_type, sin_type, width, interleaved] = config;
+  return {join("tilewise_append_", word_for(type), "_to_", word_for(page_type), "_x", width, "_by_",
+               word_for(cos_type), "_", word_for(sin_type), when(interleaved, "_interleaved")),
+          "append.cuh",
+          kernels::kRowKernelThreads,
+          "AppendProblem",
+          sizeof(core::AppendProblem),
+          join("append_rows<",
+               aggregate("AppendConfig", type, page_type, cos_type, sin_type, width, interleaved),
+               ">")};
+}
+
 Entry combine_entry(const ForwardKernel& forward) {
   std::vector<PartChoice> parts = forward.parts;
   std::erase_if(parts, [](const PartChoice& part) { return !part.acts_on_whole_rows; });

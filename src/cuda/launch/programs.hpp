@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "cuda/kernels/append_config.hpp"
 #include "cuda/launch/backward_choice.hpp"
 #include "cuda/launch/forward_choice.hpp"
 #include "jit/compiler.hpp"
@@ -25,6 +26,7 @@ struct Entry {
 // A parameter block is copied whole, so few parts get a small one.
 inline constexpr int kFewMergedParts = 8;
 
+Entry append_entry(const kernels::AppendConfig& config);
 Entry combine_entry(const ForwardKernel& forward);
 Entry merge_entry(core::Element type, int capacity);
 Entry merge_backward_entry(core::Element type);

@@ -56,6 +56,8 @@ template <Element kType, class Scalar>
 TILEWISE_INLINE Stored<kType> narrow(Scalar value) {
   if constexpr (core::size_of(kType) == 2) {
     return static_cast<core::u16>(ptx::pack<kType>(value, 0));
+  } else if constexpr (kType == Element::Float8E4M3) {
+    return ptx::round_to_float8(value);
   } else {
     return value;
   }

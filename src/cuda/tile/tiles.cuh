@@ -96,10 +96,8 @@ struct RegisterTile {
   TILEWISE_INLINE void round_from(const Accumulator<kColumns>& source) {
 #pragma unroll
     for (int index = 0; index < kColumns / 4; ++index) {
-      const float low = source.values[2 * index];
-      const float high = source.values[2 * index + 1];
-      pairs[index] = kZeroesNegatives ? ptx::pack_positive<kElement>(low, high)
-                                      : ptx::pack<kElement>(low, high);
+      pairs[index] = ptx::pack<kElement, kZeroesNegatives>(source.values[2 * index],
+                                                           source.values[2 * index + 1]);
     }
   }
 

@@ -20,7 +20,7 @@ core::Strided tensor(Element type = Element::BFloat16, int misalignment = 0) {
 core::BackwardProblem problem_of(int head_dim, int value_dim, int queries = 4096, int keys = 4096) {
   core::BackwardProblem problem;
   core::AttentionProblem& forward = problem.forward;
-  forward.batch = {2, queries, keys, {}, {}, {}};
+  forward.batch = {2, queries, keys, {}, {}, {}, {}};
   forward.heads = 8;
   forward.kv_heads = 2;
   forward.head_dim = head_dim;
