@@ -1,2 +1,3 @@
 target_sources(tilewise PRIVATE
-  attention.cpp backward.cpp diagnostics.cpp merge.cpp run_checks.cpp tensor.cpp)
+  append.cpp attention.cpp backward.cpp diagnostics.cpp merge.cpp paged_attention.cpp
+  run_checks.cpp tensor.cpp)

@@ -43,7 +43,7 @@ void BackwardPlan::run(const AttentionTensors& tensors, const GradientTensors& g
   problem::check_as_planned(gradients, state.gradients);
   const core::BackwardProblem problem =
       problem::lower(tensors, gradients, state.options, state.backward_options);
-  check_run(problem.forward.batch, tensors.q.device, execution, workspace_bytes(),
+  check_run(problem.forward, tensors.q.device, execution, workspace_bytes(),
             state.checks_gpu_lengths);
   if (state.gpu) {
     state.gpu->run(problem, execution);

@@ -1,14 +1,17 @@
+// What can be checked only when a call runs: the workspace, and the values of its indices.
 #pragma once
 
 #include <tilewise/execution.hpp>
 #include <tilewise/tensor.hpp>
 
-#include "core/batch.hpp"
+#include "core/append.hpp"
+#include "core/problem.hpp"
 
 namespace tilewise {
 
-// What can be checked only when a plan runs: the workspace, and the values of offsets and lengths.
-void check_run(const core::Batch& batch, Device device, const Execution& execution,
-               std::size_t workspace_bytes, bool checks_gpu_lengths);
+void check_run(const core::AttentionProblem& problem, Device device, const Execution& execution,
+               std::size_t workspace_bytes, bool checks_gpu_indices);
+
+void check_run(const core::AppendProblem& problem, Device device, const Execution& execution);
 
 }  // namespace tilewise

@@ -1,6 +1,7 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(tilewise PRIVATE OpenMP::OpenMP_CXX)
 target_sources(tilewise PRIVATE
+  append.cpp
   backward.cpp backward_schedule.cpp built_sets.cpp forced.cpp forward.cpp instruction_set.cpp
   merge.cpp part_gradient.cpp schedule.cpp threads.cpp)
 

@@ -7,6 +7,7 @@
 
 #include <tilewise/execution.hpp>
 
+#include "core/append.hpp"
 #include "core/problem.hpp"
 
 namespace tilewise::cpu {
@@ -28,5 +29,7 @@ void merge_backward(const core::MergeBackwardProblem& problem, const Execution& 
 
 void merge(const core::MergeProblem& problem, std::span<const core::Partial> parts,
            const Execution& execution);
+
+void append(const core::AppendProblem& problem, const Execution& execution);
 
 }  // namespace tilewise::cpu

@@ -1,1 +1,3 @@
-target_sources(tilewise PRIVATE argument.cpp attention.cpp backward.cpp lengths.cpp merge.cpp overrides.cpp)
+target_sources(tilewise PRIVATE
+  append.cpp argument.cpp attention.cpp backward.cpp indices.cpp merge.cpp overrides.cpp
+  paged_attention.cpp pool.cpp)

@@ -114,6 +114,22 @@ const Argument& Argument::is_floating() const {
   return has_type({DType::Float16, DType::BFloat16, DType::Float32, DType::Float64});
 }
 
+const Argument& Argument::is_integer() const { return has_type({DType::Int32, DType::Int64}); }
+
+const Argument& Argument::is_computable() const {
+  return view_.device.kind == DeviceKind::Cuda ? has_type({DType::Float16, DType::BFloat16})
+                                               : is_floating();
+}
+
+const Argument& Argument::is_offsets() const {
+  is_integer();
+  if (view_.rank != 1 || view_.shape[0] == 0) {
+    fail(name_, " has shape ", list_of(shape_of(view_)),
+         "; expected one dimension of (sequences + 1) entries");
+  }
+  return *this;
+}
+
 const Argument& Argument::has_type_of(std::string_view other_name, const TensorView& other) const {
   if (view_.dtype != other.dtype) {
     fail<InvalidType>(name_, " has dtype ", name_of(view_.dtype), "; expected ",
@@ -125,6 +141,31 @@ const Argument& Argument::has_type_of(std::string_view other_name, const TensorV
 const Argument& Argument::has_shape(const ExpectedShape& expected) const {
   if (!std::ranges::equal(shape_of(view_), sizes_of(expected))) {
     fail(name_, " has shape ", list_of(shape_of(view_)), "; expected ", words_for(expected));
+  }
+  return *this;
+}
+
+const Argument& Argument::has_sizes(std::initializer_list<std::int64_t> sizes,
+                                    std::string_view names) const {
+  if (!std::ranges::equal(shape_of(view_), sizes)) {
+    fail(name_, " has shape ", list_of(shape_of(view_)), "; expected (", names,
+         ") = ", list_of({sizes.begin(), sizes.size()}));
+  }
+  return *this;
+}
+
+const Argument& Argument::has_rank(int rank, std::string_view names) const {
+  if (view_.rank != rank) {
+    fail(name_, " has shape ", list_of(shape_of(view_)), "; expected ", rank, " dimensions: (",
+         names, ")");
+  }
+  return *this;
+}
+
+const Argument& Argument::has_usable_head_dim() const {
+  const std::int64_t dim = size_from_end(view_, 1);
+  if (dim < 1 || dim > core::kMaxHeadDim) {
+    fail(name_, " has head dimension ", dim, "; expected 1 to ", core::kMaxHeadDim);
   }
   return *this;
 }
@@ -185,5 +226,23 @@ core::Strided heads_then_rows(const TensorView& view) { return strided(view, 3, 
 core::Strided score_shaped(const TensorView& view) { return strided(view, 4, 3, 2, 1); }
 
 core::Strided per_head(const TensorView& view) { return strided(view, 2, 1, 0, 0); }
+
+core::Strided by_query(const TensorView& view) { return strided(view, 3, 0, 2, 1); }
+
+core::IndexArray index_array(const std::optional<TensorView>& view) {
+  if (!view) {
+    return {};
+  }
+  return {view->data, stride_from_end(*view, 1), view->dtype == DType::Int64};
+}
+
+core::IndexTable index_table(const std::optional<TensorView>& view) {
+  if (!view) {
+    return {};
+  }
+  return {.entries = {view->data, 1, view->dtype == DType::Int64},
+          .row_stride = stride_from_end(*view, 2),
+          .column_stride = stride_from_end(*view, 1)};
+}
 
 }  // namespace tilewise::problem

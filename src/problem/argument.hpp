@@ -10,6 +10,7 @@
 #include <tilewise/error.hpp>
 #include <tilewise/tensor.hpp>
 
+#include "core/pages.hpp"
 #include "core/strided.hpp"
 
 namespace tilewise::problem {
@@ -60,8 +61,18 @@ class Argument {
 
   const Argument& has_type(std::initializer_list<DType> accepted) const;
   const Argument& is_floating() const;
+  const Argument& is_integer() const;
+  // Of a type that the device's kernels compute with.
+  const Argument& is_computable() const;
+  // One dimension of (sequences + 1) integers.
+  const Argument& is_offsets() const;
   const Argument& has_type_of(std::string_view other_name, const TensorView& other) const;
   const Argument& has_shape(const ExpectedShape& expected) const;
+  // For a tensor with no batch dimension.
+  const Argument& has_sizes(std::initializer_list<std::int64_t> sizes,
+                            std::string_view names) const;
+  const Argument& has_rank(int rank, std::string_view names) const;
+  const Argument& has_usable_head_dim() const;
   const Argument& is_like(std::string_view other_name, const TensorView& other) const;
   const Argument& broadcasts_to(const ExpectedShape& expected) const;
   const Argument& is_writable() const;
@@ -80,6 +91,11 @@ core::Strided rows_then_heads(const TensorView& view);  // (batch, rows, heads, 
 core::Strided heads_then_rows(const TensorView& view);  // (batch, heads, rows)
 core::Strided score_shaped(const TensorView& view);     // (batch, heads, queries, keys)
 core::Strided per_head(const TensorView& view);         // (batch, heads)
+core::Strided by_query(const TensorView& view);         // (batch, queries, columns)
+
+// Each is null when the view is not given.
+core::IndexArray index_array(const std::optional<TensorView>& view);
+core::IndexTable index_table(const std::optional<TensorView>& view);
 
 inline DType lse_type(DType input) {
   return input == DType::Float64 ? DType::Float64 : DType::Float32;

@@ -62,34 +62,18 @@ void check_offsets(const AttentionTensors& tensors) {
   }
   const TensorView& q_offsets = *tensors.q_offsets;
   const TensorView& k_offsets = *tensors.k_offsets;
-  Argument("q_offsets", q_offsets, tensors.q.device).has_type({DType::Int32, DType::Int64});
-  Argument("k_offsets", k_offsets, tensors.q.device).has_type({DType::Int32, DType::Int64});
-  if (q_offsets.rank != 1 || q_offsets.shape[0] == 0) {
-    fail("q_offsets has shape ", list_of(shape_of(q_offsets)),
-         "; expected one dimension of (sequences + 1) entries");
-  }
+  Argument("q_offsets", q_offsets, tensors.q.device).is_offsets();
+  Argument("k_offsets", k_offsets, tensors.q.device).is_integer();
   if (!std::ranges::equal(shape_of(k_offsets), shape_of(q_offsets))) {
     fail("k_offsets has shape ", list_of(shape_of(k_offsets)), "; expected ",
          list_of(shape_of(q_offsets)), ", the shape of q_offsets");
   }
 }
 
-void check_head_dim(std::string_view name, std::int64_t dim) {
-  if (dim < 1 || dim > core::kMaxHeadDim) {
-    fail(name, " has head dimension ", dim, "; expected 1 to ", core::kMaxHeadDim);
-  }
-}
-
 void check_operands(const AttentionTensors& tensors, const Sizes& sizes) {
   const Device device = tensors.q.device;
-  const Argument q("q", tensors.q, device);
-  if (device.kind == DeviceKind::Cuda) {
-    q.has_type({DType::Float16, DType::BFloat16});
-  } else {
-    q.is_floating();
-  }
-  check_head_dim("q", sizes.head_dim);
-  check_head_dim("v", sizes.value_dim);
+  Argument("q", tensors.q, device).is_computable().has_usable_head_dim();
+  Argument("v", tensors.v, device).has_usable_head_dim();
 
   const std::array k_shape = {sizes.batch, sizes.keys, sizes.kv_heads, sizes.head_dim};
   Argument("k", tensors.k, device)
@@ -99,10 +83,7 @@ void check_operands(const AttentionTensors& tensors, const Sizes& sizes) {
   Argument("v", tensors.v, device)
       .has_type_of("q", tensors.q)
       .has_shape({v_shape, "k's keys, k's heads, value_dim", sizes.packed});
-  if (sizes.heads != 0 && (sizes.kv_heads == 0 || sizes.heads % sizes.kv_heads != 0)) {
-    fail("q has ", sizes.heads, " heads and k has ", sizes.kv_heads,
-         "; expected q's heads to be a multiple of k's");
-  }
+  check_head_groups(tensors.q, "k", tensors.k);
   if (sizes.sequences == 0 && sizes.packed && (sizes.queries != 0 || sizes.keys != 0)) {
     fail("q_offsets has one entry and so no sequence, but q has ", sizes.queries,
          " rows and k has ", sizes.keys);
@@ -176,10 +157,9 @@ void check_feature_tensors(const AttentionTensors& tensors, const Sizes& sizes) 
     Argument("sinks", *tensors.sinks, device).is_floating().has_shape({head_shape, "heads", true});
   }
   if (tensors.key_lengths) {
-    const std::array length_shape = {sizes.batch, sizes.sequences};
     Argument("key_lengths", *tensors.key_lengths, device)
-        .has_type({DType::Int32, DType::Int64})
-        .has_shape({length_shape, "sequences", true});
+        .is_integer()
+        .has_sizes({sizes.sequences}, "sequences");
   }
 }
 
@@ -201,13 +181,6 @@ void check_options(const AttentionOptions& options, DType dtype) {
            "; expected 0 or more, or no value for an unbounded side");
     }
   }
-}
-
-core::IndexArray index_array(const std::optional<TensorView>& view) {
-  if (!view) {
-    return {};
-  }
-  return {view->data, stride_from_end(*view, 1), view->dtype == DType::Int64};
 }
 
 core::Band band_of(const AttentionOptions& options) {
@@ -252,8 +225,21 @@ void check(const AttentionTensors& tensors, const AttentionOptions& options) {
   check_rank("q", tensors.q, tensors.q.device, packed);
   check_rank("k", tensors.k, tensors.q.device, packed);
   check_rank("v", tensors.v, tensors.q.device, packed);
+  check_operands(tensors, sizes_of(tensors));
+  check_outputs_and_options(tensors, options);
+}
+
+void check_head_groups(const TensorView& q, std::string_view k_name, const TensorView& k) {
+  const std::int64_t heads = size_from_end(q, 2);
+  const std::int64_t kv_heads = size_from_end(k, 2);
+  if (heads != 0 && (kv_heads == 0 || heads % kv_heads != 0)) {
+    fail("q has ", heads, " heads and ", k_name, " has ", kv_heads,
+         "; expected q's heads to be a multiple of k's");
+  }
+}
+
+void check_outputs_and_options(const AttentionTensors& tensors, const AttentionOptions& options) {
   const Sizes sizes = sizes_of(tensors);
-  check_operands(tensors, sizes);
   check_outputs(tensors, sizes);
   check_feature_tensors(tensors, sizes);
   check_options(options, tensors.q.dtype);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <span>
+#include <string_view>
 
 #include <tilewise/attention.hpp>
 
@@ -10,6 +10,10 @@ namespace tilewise::problem {
 
 // Checks everything that can be checked without reading a tensor's memory.
 void check(const AttentionTensors& tensors, const AttentionOptions& options);
+
+// The parts of `check` that do not depend on how the keys are stored.
+void check_head_groups(const TensorView& q, std::string_view k_name, const TensorView& k);
+void check_outputs_and_options(const AttentionTensors& tensors, const AttentionOptions& options);
 
 // Checks that `tensors` differ from `planned` only in their addresses.
 void check_as_planned(const AttentionTensors& tensors, const AttentionTensors& planned);

@@ -34,10 +34,7 @@ CheckedMerge check(std::span<const PartialResult> parts, const PartialResult& re
     fail("part 0's out has shape ", list_of(shape_of(first)),
          "; expected (batch, queries, heads, value_dim), or 3 dimensions when packed");
   }
-  const std::int64_t value_dim = size_from_end(first, 1);
-  if (value_dim < 1 || value_dim > core::kMaxHeadDim) {
-    fail("part 0's out has head dimension ", value_dim, "; expected 1 to ", core::kMaxHeadDim);
-  }
+  Argument("part 0's out", first, first.device).has_usable_head_dim();
 
   CheckedMerge checked;
   for (const PartialResult& part : parts) {
@@ -47,7 +44,7 @@ CheckedMerge check(std::span<const PartialResult> parts, const PartialResult& re
   checked.problem = {.batches = static_cast<int>(size_from_end(first, 4)),
                      .rows = static_cast<int>(size_from_end(first, 3)),
                      .heads = static_cast<int>(size_from_end(first, 2)),
-                     .value_dim = static_cast<int>(value_dim),
+                     .value_dim = static_cast<int>(size_from_end(first, 1)),
                      .result = check_part("the result", result, first)};
   Argument("the result's out", result.out, first.device).is_writable();
   Argument("the result's lse", result.lse, first.device).is_writable();

@@ -21,7 +21,7 @@ class Overrides {
   std::string_view text_;
 };
 
-// TILEWISE_CHECK=1: offsets and lengths on a GPU are copied back and checked.
+// TILEWISE_CHECK=1: offsets, lengths and other indices on a GPU are copied back and checked.
 bool checking_mode();
 
 }  // namespace tilewise::problem

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include "api/run_checks.hpp"
+#include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
+#include "problem/attention.hpp"
+#include "problem/overrides.hpp"
+#include "problem/paged_attention.hpp"
+
+namespace tilewise {
+
+// What a plan holds and does, whether its keys are paged or not.
+template <class Tensors, class Options>
+class ForwardPlan {
+ public:
+  ForwardPlan(const Tensors& tensors, const Options& options)
+      : tensors_(tensors), options_(options) {
+    problem::check(tensors, options);
+    if (tensors.q.device.kind == DeviceKind::Cuda) {
+      const core::AttentionProblem problem = problem::lower(tensors, options);
+      if (!problem.has_no_rows()) {
+        gpu_.emplace(problem, tensors.q.device.index);
+      }
+      checks_gpu_indices_ = problem::checking_mode();
+    }
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes() const { return gpu_ ? gpu_->workspace_bytes() : 0; }
+
+  void run(const Tensors& tensors, const Execution& execution) const {
+    problem::check_as_planned(tensors, tensors_);
+    const core::AttentionProblem problem = problem::lower(tensors, options_);
+    check_run(problem, tensors.q.device, execution, workspace_bytes(), checks_gpu_indices_);
+    if (gpu_) {
+      gpu_->run(problem, execution);
+    } else if (!problem.has_no_rows()) {
+      cpu::forward(problem, execution);
+    }
+  }
+
+ private:
+  Tensors tensors_;
+  Options options_;
+  std::optional<cuda::ForwardPlan> gpu_;
+  bool checks_gpu_indices_ = false;
+};
+
+}  // namespace tilewise
