@@ -2,13 +2,16 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include <tilewise/sequences.hpp>
+
+#include "paging/page_pool.hpp"
+#include "paging/prefix_index.hpp"
 
 namespace tilewise::paging {
 
@@ -47,11 +50,8 @@ struct Reservation {
 class Ledger {
  public:
   explicit Ledger(const Settings& settings);
-  Ledger(const Ledger&) = delete;
-  Ledger& operator=(const Ledger&) = delete;
-  ~Ledger();
 
-  [[nodiscard]] const Settings& settings() const;
+  [[nodiscard]] const Settings& settings() const { return settings_; }
 
   // The length that `add` would start with now. To cap a match, pass fewer tokens.
   [[nodiscard]] int match(std::span<const Token> tokens, std::string_view name_space = {}) const;
@@ -64,7 +64,7 @@ class Ledger {
   void free(SequenceId id);
 
   // Free and cached pages.
-  [[nodiscard]] int available() const;
+  [[nodiscard]] int available() const { return pool_.available(); }
   // By how much `append` would lower `available`; negative if windows give back more than it takes.
   // Never more than the sum over its sequences taken singly, when there is no window.
   [[nodiscard]] std::int64_t pages_needed(std::span<const NewTokens> batch) const;
@@ -80,16 +80,47 @@ class Ledger {
   // Whether every sequence still waits for this reservation's commit.
   [[nodiscard]] bool is_pending(const Reservation& reservation) const;
   // Rises with each add, fork, truncate, free and append.
-  [[nodiscard]] std::uint64_t changes() const;
+  [[nodiscard]] std::uint64_t changes() const { return changes_; }
 
   [[nodiscard]] int length(SequenceId id) const;
   // -1 for a page that was given back. Valid until the sequence next changes.
   [[nodiscard]] std::span<const int> block_table(SequenceId id) const;
   [[nodiscard]] CacheStats stats() const;
+  [[nodiscard]] std::size_t index_nodes() const { return index_.nodes(); }
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  struct Sequence {
+    std::vector<int> pages = {};
+    int first_held = 0;  // the pages before it were given back
+    int length = 0;
+    PrefixIndex::Cursor cursor = nullptr;  // after its last token that can be found
+
+    std::uint64_t reservation = 0;  // the one that it waits for, if any
+    int unwritten = 0;
+    std::vector<Token> unindexed = {};  // those of the unwritten tokens that a commit will index
+    mutable std::uint64_t last_batch = 0;
+  };
+
+  [[nodiscard]] const Sequence& find(SequenceId id) const;
+  [[nodiscard]] Sequence& find(SequenceId id);
+  [[nodiscard]] const Sequence& find_written(SequenceId id) const;
+  SequenceId hold(Sequence sequence);
+  void shrink(Sequence& sequence, int length);
+  void slide_window(Sequence& sequence);
+  void grow(Sequence& sequence, int count);
+
+  [[nodiscard]] std::vector<PrefixIndex::Hit> usable_hits(std::span<const Token> tokens,
+                                                          std::string_view name_space) const;
+  [[nodiscard]] int columns(int length) const;
+  [[nodiscard]] int first_visible_column(int position) const;
+  [[nodiscard]] int slots_in(int column, int length) const;
+
+  Settings settings_;
+  PrefixIndex index_;
+  PagePool pool_;
+  std::unordered_map<SequenceId, Sequence> sequences_;
+  std::uint64_t changes_ = 0;
+  mutable std::uint64_t batches_ = 0;
 };
 
 }  // namespace tilewise::paging

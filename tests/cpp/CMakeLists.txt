@@ -45,6 +45,8 @@ endif()
 tilewise_add_test(api_test api/attention_arguments_test.cpp api/merge_arguments_test.cpp
   api/missing_driver_test.cpp)
 tilewise_add_test(jit_test jit/compiler_test.cpp jit/disk_cache_test.cpp)
+tilewise_add_test(paging_test paging/ledger_test.cpp paging/model_test.cpp
+  paging/shared_groups_test.cpp)
 
 # It has the driver's name, so dlopen finds it in any program that links to it.
 add_library(fake_driver SHARED driver/fake_driver.cpp)
