@@ -15,7 +15,8 @@ std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 [[noreturn]] void reject_element_type(nb::handle array, const char* name) {
   throw InvalidType(std::string(name) + " has dtype " + text_of(array.attr("dtype")) +
                     "; the types that tilewise reads are float16, bfloat16, float32 and float64 "
-                    "for values, int32 and int64 for offsets and lengths, and bool for masks");
+                    "for values, float8_e4m3fn for pages, int32 and int64 for offsets and lengths, "
+                    "and bool for masks");
 }
 
 void check_rank(int rank, const char* name) {
@@ -33,13 +34,14 @@ std::optional<DType> element_type(dlpack::TypeCode code, Py_ssize_t bits) {
     int bits;
     DType dtype;
   };
-  static constexpr std::array<Entry, 7> kEntries = {{{BFloat, 16, DType::BFloat16},
+  static constexpr std::array<Entry, 8> kEntries = {{{BFloat, 16, DType::BFloat16},
                                                      {Float, 16, DType::Float16},
                                                      {Float, 32, DType::Float32},
                                                      {Float, 64, DType::Float64},
                                                      {Int, 32, DType::Int32},
                                                      {Int, 64, DType::Int64},
-                                                     {Bool, 8, DType::Bool}}};
+                                                     {Bool, 8, DType::Bool},
+                                                     {Float8E4M3, 8, DType::Float8E4M3}}};
   for (const Entry& entry : kEntries) {
     if (entry.code == code && entry.bits == bits) {
       return entry.dtype;

@@ -1,9 +1,9 @@
-#include <atomic>
 #include <utility>
 
 #include "array_library.hpp"
 #include "module.hpp"
 #include "options.hpp"
+#include "running.hpp"
 
 namespace tilewise::bindings {
 namespace {
@@ -25,8 +25,6 @@ enum Field : std::size_t {
 
 // The fields of tilewise._call.Gradients.
 enum GradientField : std::size_t { kDOut, kDLse, kDQ, kDK, kDV, kDBias, kDAlibiSlopes, kDSinks };
-
-std::atomic<std::uint64_t> completed_calls = 0;
 
 AttentionTensors read_inputs(const ArrayLibrary& library, const nb::tuple& inputs) {
   return {.q = library.view(field(inputs, kQ), "q"),
@@ -56,35 +54,13 @@ GradientTensors read_gradients(const ArrayLibrary& library, const nb::tuple& gra
 
 Output new_out(const ArrayLibrary& library, nb::handle q, const AttentionTensors& tensors,
                bool heads_outermost) {
-  TensorView shape = tensors.q;
-  if (shape.rank > 0 && shape.rank == tensors.v.rank) {
-    shape.shape[shape.rank - 1] = tensors.v.shape[shape.rank - 1];
-  }
+  TensorView shape = out_shape(tensors.q, tensors.v);
   if (!heads_outermost) {
     return library.new_out(q, shape);
   }
   std::swap(shape.shape[1], shape.shape[2]);
   const nb::object out = library.new_out(q, shape).array.attr("swapaxes")(1, 2);
   return {out, library.view(out, "out")};
-}
-
-// `make_plan` and `run` are called without the GIL: planning may compile for seconds.
-template <class MakePlan, class Run>
-void plan_and_run(const ArrayLibrary& library, nb::handle q, Device device,
-                  const MakePlan& make_plan, const Run& run) {
-  Execution execution = library.execution(device);
-  // PyTorch reuses freed memory only in stream order, so the kernel may outlive this reference.
-  Output workspace;
-  const nb::gil_scoped_release unlocked;
-  const auto plan = make_plan();
-  execution.workspace_bytes = plan.workspace_bytes();
-  if (execution.workspace_bytes > 0) {
-    const nb::gil_scoped_acquire locked;
-    workspace = library.new_workspace(q, execution.workspace_bytes);
-    execution.workspace = workspace.view.data;
-  }
-  run(plan, execution);
-  completed_calls.fetch_add(1, std::memory_order_relaxed);
 }
 
 nb::tuple attention(const nb::tuple& description, const nb::tuple& inputs,

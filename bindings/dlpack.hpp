@@ -10,7 +10,7 @@ inline constexpr const char* kCapsuleName = "dlpack_exchange_api";
 
 enum class DeviceType : std::int32_t { Cpu = 1, Cuda = 2, PinnedCpu = 3 };
 
-enum class TypeCode : std::uint8_t { Int = 0, Float = 2, BFloat = 4, Bool = 6 };
+enum class TypeCode : std::uint8_t { Int = 0, Float = 2, BFloat = 4, Bool = 6, Float8E4M3 = 10 };
 
 struct Tensor {
   void* data;

@@ -23,6 +23,7 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(translate_error);
   module.attr("__version__") = TILEWISE_VERSION;
   tilewise::bindings::bind_attention(module);
+  tilewise::bindings::bind_paged(module);
   tilewise::bindings::bind_merge(module);
   tilewise::bindings::bind_diagnostics(module);
 }

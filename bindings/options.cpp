@@ -16,6 +16,9 @@ enum Field : std::size_t {
   kHeadsOutermost
 };
 
+// tilewise._call.PagedOptions starts with the same fields.
+constexpr std::size_t kBatchInvariant = kSoftcap + 1;
+
 // A tensor is refused: reading it would wait for its device and lose its gradient.
 double read_number(nb::handle value, const char* name, const char* accepted = "a number") {
   double number = 0;
@@ -57,15 +60,11 @@ std::optional<std::int64_t> read_window_side(nb::handle window, std::size_t inde
   return keys;
 }
 
-}  // namespace
-
-AttentionOptions read_options(const nb::tuple& options) {
-  AttentionOptions read{.scale = read_optional_number(field(options, kScale), "scale"),
-                        .causal = static_cast<bool>(nb::bool_(field(options, kCausal))),
-                        .alignment = nb::bool_(field(options, kTopLeft)) ? Alignment::TopLeft
-                                                                         : Alignment::BottomRight,
-                        .softcap = read_optional_number(field(options, kSoftcap), "softcap"),
-                        .dropout = read_number(field(options, kDropout), "dropout")};
+template <class Options>
+Options read_common_options(const nb::tuple& options) {
+  Options read{.scale = read_optional_number(field(options, kScale), "scale"),
+               .causal = static_cast<bool>(nb::bool_(field(options, kCausal))),
+               .softcap = read_optional_number(field(options, kSoftcap), "softcap")};
   const nb::handle window = field(options, kWindow);
   if (!window.is_none()) {
     const bool is_sequence = nb::isinstance<nb::tuple>(window) || nb::isinstance<nb::list>(window);
@@ -75,6 +74,22 @@ AttentionOptions read_options(const nb::tuple& options) {
     read.window_left = read_window_side(window, 0);
     read.window_right = read_window_side(window, 1);
   }
+  return read;
+}
+
+}  // namespace
+
+AttentionOptions read_options(const nb::tuple& options) {
+  auto read = read_common_options<AttentionOptions>(options);
+  read.alignment =
+      nb::bool_(field(options, kTopLeft)) ? Alignment::TopLeft : Alignment::BottomRight;
+  read.dropout = read_number(field(options, kDropout), "dropout");
+  return read;
+}
+
+PagedAttentionOptions read_paged_options(const nb::tuple& options) {
+  auto read = read_common_options<PagedAttentionOptions>(options);
+  read.batch_invariant = static_cast<bool>(nb::bool_(field(options, kBatchInvariant)));
   return read;
 }
 

@@ -3,7 +3,16 @@
 from tilewise import _nvrtc, flash_attn
 from tilewise._api import attention, merge, scaled_dot_product_attention
 from tilewise._core import __version__
+from tilewise._paged import append_kv, paged_attention
 
-__all__ = ["__version__", "attention", "flash_attn", "merge", "scaled_dot_product_attention"]
+__all__ = [
+    "__version__",
+    "append_kv",
+    "attention",
+    "flash_attn",
+    "merge",
+    "paged_attention",
+    "scaled_dot_product_attention",
+]
 
 _nvrtc.register_wheel_folders()

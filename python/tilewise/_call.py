@@ -45,6 +45,47 @@ class Gradients(NamedTuple):
     d_sinks: Any
 
 
+class PagedInputs(NamedTuple):
+    q: Any
+    k_pages: Any
+    v_pages: Any
+    block_table: Any = None
+    key_lengths: Any = None
+    key_starts: Any = None
+    q_offsets: Any = None
+    k_scale: Any = None
+    v_scale: Any = None
+    alibi_slopes: Any = None
+    sinks: Any = None
+    tree_mask: Any = None
+    shared_prefixes: Any = None
+
+
+class PagedOptions(NamedTuple):
+    causal: bool = False
+    scale: float | None = None
+    window: Window | None = None
+    softcap: float | None = None
+    batch_invariant: bool = False
+
+
+class AppendInputs(NamedTuple):
+    k: Any
+    v: Any
+    k_pages: Any
+    v_pages: Any
+    slots: Any = None
+    key_lengths: Any = None
+    block_table: Any = None
+    offsets: Any = None
+    k_scale: Any = None
+    v_scale: Any = None
+    rotary_cos: Any = None
+    rotary_sin: Any = None
+    positions: Any = None
+    q: Any = None
+
+
 class ArrayLibrary(NamedTuple):
     array_type: type
     # DLPack's table of C functions; None for arrays that offer the buffer protocol.

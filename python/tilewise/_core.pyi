@@ -3,7 +3,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, final
 
-from tilewise._call import ArrayLibrary, Gradients, Inputs, Options
+from tilewise._call import (
+    AppendInputs,
+    ArrayLibrary,
+    Gradients,
+    Inputs,
+    Options,
+    PagedInputs,
+    PagedOptions,
+)
 
 __version__: str
 
@@ -28,6 +36,15 @@ def merge_backward(
     d_result: tuple[Any, Any],
     /,
 ) -> tuple[Any, Any]: ...
+def paged_attention(
+    library: ArrayLibrary, inputs: PagedInputs, options: PagedOptions, wants_lse: bool, out: Any, /
+) -> tuple[Any, Any]: ...
+def check_paged_attention(
+    library: ArrayLibrary, inputs: PagedInputs, options: PagedOptions, /
+) -> None: ...
+def append(
+    library: ArrayLibrary, inputs: AppendInputs, interleaved: bool, queries_advance: bool, /
+) -> Any: ...
 def call_count() -> int: ...
 
 @final

@@ -3,13 +3,21 @@
 import sys
 from typing import Any, Protocol
 
-from tilewise._call import Inputs, Options
+from tilewise._call import AppendInputs, Inputs, Options, PagedInputs, PagedOptions
 
 
 class Runner(Protocol):
     def attention(self, inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, Any]: ...
 
     def merge(self, arrays: tuple[Any, ...]) -> tuple[Any, Any]: ...
+
+    def paged_attention(
+        self, inputs: PagedInputs, options: PagedOptions, wants_lse: bool, out: Any
+    ) -> tuple[Any, Any]: ...
+
+    def check_paged_attention(self, inputs: PagedInputs, options: PagedOptions) -> None: ...
+
+    def append(self, inputs: AppendInputs, interleaved: bool, queries_advance: bool) -> Any: ...
 
 
 # Nothing is cached: torch.compile would compile its first caller again once the cache had changed.

@@ -7,7 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewise import _core
-from tilewise._call import SEED_LIMIT, ArrayLibrary, Inputs, Options
+from tilewise._call import (
+    SEED_LIMIT,
+    AppendInputs,
+    ArrayLibrary,
+    Inputs,
+    Options,
+    PagedInputs,
+    PagedOptions,
+)
 
 
 def _empty(neighbour: NDArray[Any], shape: Sequence[int], dtype: str | None) -> NDArray[Any]:
@@ -40,3 +48,31 @@ def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, A
 
 def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
     return _core.merge(LIBRARY, tuple(map(_addressable, arrays)))
+
+
+def _check_writable(array: Any, name: str) -> None:
+    if isinstance(array, np.ndarray) and not (
+        array.flags.writeable and _addressable(array) is array
+    ):
+        raise ValueError(
+            f"{name} is read-only, unaligned or byte-swapped; it must be writable in place"
+        )
+
+
+def paged_attention(
+    inputs: PagedInputs, options: PagedOptions, wants_lse: bool, out: Any
+) -> tuple[Any, Any]:
+    _check_writable(out, "out")
+    inputs = PagedInputs(*map(_addressable, inputs))
+    return _core.paged_attention(LIBRARY, inputs, options, wants_lse, out)
+
+
+def check_paged_attention(inputs: PagedInputs, options: PagedOptions) -> None:
+    _core.check_paged_attention(LIBRARY, PagedInputs(*map(_addressable, inputs)), options)
+
+
+def append(inputs: AppendInputs, interleaved: bool, queries_advance: bool) -> Any:
+    _check_writable(inputs.k_pages, "k_pages")
+    _check_writable(inputs.v_pages, "v_pages")
+    inputs = AppendInputs(*map(_addressable, inputs))
+    return _core.append(LIBRARY, inputs, interleaved, queries_advance)

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from tilewise import _core
-from tilewise._call import ArrayLibrary, Gradients, Inputs, Options
+from tilewise._call import (
+    AppendInputs,
+    ArrayLibrary,
+    Gradients,
+    Inputs,
+    Options,
+    PagedInputs,
+    PagedOptions,
+)
 
 if not hasattr(Tensor, "__dlpack_c_exchange_api__"):
     raise ImportError(f"tilewise needs PyTorch 2.11 or newer, but found {torch.__version__}")
@@ -70,3 +78,23 @@ def merge(arrays: Sequence[Tensor]) -> Pair:
 
 def merge_backward(part: Pair, result: Pair, d_result: Pair) -> Pair:
     return _core.merge_backward(LIBRARY, part, result, d_result)
+
+
+def paged_attention(
+    inputs: PagedInputs, options: PagedOptions, wants_lse: bool, out: Tensor | None
+) -> tuple[Any, Any]:
+    result = _core.paged_attention(LIBRARY, inputs, options, wants_lse, out)
+    if out is not None:
+        torch.autograd.graph.increment_version(out)
+    return result
+
+
+def check_paged_attention(inputs: PagedInputs, options: PagedOptions) -> None:
+    _core.check_paged_attention(LIBRARY, inputs, options)
+
+
+def append(inputs: AppendInputs, interleaved: bool, queries_advance: bool) -> Any:
+    q = _core.append(LIBRARY, inputs, interleaved, queries_advance)
+    # Autograd then notices if it had saved what was overwritten.
+    torch.autograd.graph.increment_version((inputs.k_pages, inputs.v_pages))
+    return q

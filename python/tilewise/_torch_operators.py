@@ -13,11 +13,11 @@ from tilewise._call import Inputs, Options
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
 _INPUT_COUNT = len(Inputs._fields)
+SCORING = "bool causal, float? scale, SymInt? window_left, SymInt? window_right, float? softcap"
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? q_offsets, Tensor? k_offsets, Tensor? key_lengths, "
     "Tensor? bias, Tensor? mask, Tensor? alibi_slopes, Tensor? sinks, Tensor? dropout_seed, "
-    "bool causal, float? scale, SymInt? window_left, SymInt? window_right, float? softcap, "
-    "float dropout, bool top_left, bool heads_outermost, bool deterministic"
+    f"{SCORING}, float dropout, bool top_left, bool heads_outermost, bool deterministic"
 )
 _WIDEST_WINDOW = 2**62
 
@@ -27,12 +27,19 @@ def flatten(inputs: Inputs, options: Options) -> tuple[Any, ...]:
     causal, scale, window, softcap, dropout, *flags = options
     return (
         *inputs,
+        *flatten_scoring(causal, scale, window, softcap),
+        _number(dropout, "dropout", "a number"),
+        *flags,
+    )
+
+
+def flatten_scoring(causal: Any, scale: Any, window: Any, softcap: Any) -> tuple[Any, ...]:
+    """The arguments that `SCORING` declares."""
+    return (
         bool(causal),
         None if scale is None else _number(scale, "scale", "a number or None"),
         *_window_sides(window),
         None if softcap is None else _number(softcap, "softcap", "a number or None"),
-        _number(dropout, "dropout", "a number"),
-        *flags,
     )
 
 
@@ -90,7 +97,7 @@ def _define(
     return operator
 
 
-def _new_lse(out: Tensor, *trailing: int) -> Tensor:
+def new_lse(out: Tensor, *trailing: int) -> Tensor:
     if out.ndim not in (3, 4):
         raise ValueError(
             f"a tensor has shape {tuple(out.shape)}; expected (batch, sequence, heads, dim), "
@@ -104,10 +111,10 @@ def _new_lse(out: Tensor, *trailing: int) -> Tensor:
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *call, keeps_state = arguments
     out, lse, state = _torch.attention(*unflatten(call), True, keeps_state)
-    return out, lse, state if keeps_state else _new_lse(out, 0)
+    return out, lse, state if keeps_state else new_lse(out, 0)
 
 
-def _check_device(name: str, tensor: Tensor | None, first: Tensor) -> None:
+def check_device(name: str, tensor: Tensor | None, first: Tensor) -> None:
     # One meta tensor sends a whole call to the allocating function, past the library's checks.
     if tensor is not None and tensor.device != first.device:
         raise ValueError(f"{name} is on device {tensor.device}; expected {first.device}")
@@ -118,9 +125,9 @@ def _new_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs, options = unflatten(call)
     q, v = inputs.q, inputs.v
     for name, tensor in zip(Inputs._fields, inputs, strict=True):
-        _check_device(name, tensor, q)
+        check_device(name, tensor, q)
     out = _torch.new_rows(q, (*q.shape[:-1], v.shape[-1]), options.heads_outermost)
-    return out, _new_lse(out), _new_lse(out, 2 if keeps_state else 0)
+    return out, new_lse(out), new_lse(out, 2 if keeps_state else 0)
 
 
 def _as_results(d: Inputs, q: Tensor) -> tuple[Tensor, ...]:
@@ -157,12 +164,12 @@ def _merge_backward(*tensors: Any) -> _torch.Pair:
 
 
 def _new_part(out: Tensor, *_: Tensor) -> _torch.Pair:
-    return out.new_empty(out.shape), _new_lse(out)
+    return out.new_empty(out.shape), new_lse(out)
 
 
 def _new_merge(parts: Sequence[Tensor]) -> _torch.Pair:
     for place, tensor in enumerate(parts):
-        _check_device(f"part {place // 2}'s {'lse' if place % 2 else 'out'}", tensor, parts[0])
+        check_device(f"part {place // 2}'s {'lse' if place % 2 else 'out'}", tensor, parts[0])
     return _new_part(*parts)
 
 

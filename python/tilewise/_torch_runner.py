@@ -10,7 +10,8 @@ from torch import Tensor
 from tilewise import _torch
 from tilewise import _torch_autograd as autograd
 from tilewise import _torch_operators as operators
-from tilewise._call import SEED_LIMIT, Inputs, Options
+from tilewise import _torch_paged_operators as paged_operators
+from tilewise._call import SEED_LIMIT, AppendInputs, Inputs, Options, PagedInputs, PagedOptions
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -87,6 +88,50 @@ def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
     else:
         out, lse = _torch.merge(arrays)
     return out, lse
+
+
+def _refuse_gradients(call: PagedInputs | AppendInputs, out: object = None) -> None:
+    if not _needs_gradient((*call, out)):
+        return
+    names = (*call._fields, "out")
+    name = next(name for name, x in zip(names, (*call, out), strict=True) if _needs_gradient((x,)))
+    raise NotImplementedError(
+        f"{name} requires a gradient, but calls on a KV cache have none; "
+        "run them under torch.no_grad() or torch.inference_mode()"
+    )
+
+
+def paged_attention(
+    inputs: PagedInputs, options: PagedOptions, wants_lse: bool, out: Any
+) -> tuple[Any, Any]:
+    _refuse_gradients(inputs, out)
+    if type(options.causal) is not bool:
+        _refuse_misplaced_masks(None, options.causal)
+    if autograd.is_eager(inputs.q):
+        return _torch.paged_attention(inputs, options, wants_lse, out)
+    _refuse_transforms()
+    return paged_operators.attention(inputs, options, out)
+
+
+def check_paged_attention(inputs: PagedInputs, options: PagedOptions) -> None:
+    _refuse_gradients(inputs)
+    if autograd.is_eager(inputs.q):
+        _torch.check_paged_attention(inputs, options)
+
+
+def append(inputs: AppendInputs, interleaved: bool, queries_advance: bool) -> Any:
+    _refuse_gradients(inputs)
+    if autograd.is_eager(inputs.k):
+        return _torch.append(inputs, interleaved, queries_advance)
+    _refuse_transforms()
+    return paged_operators.append(inputs, interleaved, queries_advance)
+
+
+def _refuse_transforms() -> None:
+    if autograd.is_transformed():
+        raise NotImplementedError(
+            "calls on a KV cache do not run under torch.func or forward-mode differentiation"
+        )
 
 
 def _traced_attention(*call: Any) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tilewise._call import Inputs, Options
+from tilewise._call import AppendInputs, Inputs, Options, PagedInputs, PagedOptions, Window
 from tilewise._dispatch import runner_for
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func"]
+__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 
 def flash_attn_func(
@@ -66,17 +66,29 @@ def flash_attn_varlen_func(
     """`flash_attn_func` for packed (total rows, heads, dim) tensors; the LSE is (heads, rows).
 
     The offsets alone give the lengths, so the result does not depend on `max_seqlen_q` and
-    `max_seqlen_k`. `block_table` must be None.
+    `max_seqlen_k`. With `block_table`, k and v are (pages, page_size, kv_heads, dim) with any page
+    size, and there is no dropout and no gradient.
     """
-    if block_table is not None:
-        raise NotImplementedError(
-            "block_table was given, but tilewise has no paged cache; only None is accepted"
-        )
     if cu_seqlens_q is None or cu_seqlens_k is None:
         raise TypeError(
             "cu_seqlens_q or cu_seqlens_k is None; both must be tensors of offsets. "
             "flash_attn_func takes a batch"
         )
+    if block_table is not None:
+        if dropout_p:
+            raise NotImplementedError(
+                f"dropout_p is {dropout_p}, but attention through a block_table has no dropout"
+            )
+        lengths = cu_seqlens_k[1:] - cu_seqlens_k[:-1]
+        out, lse = runner_for(q, "q").paged_attention(
+            PagedInputs(
+                q, k, v, block_table, lengths, q_offsets=cu_seqlens_q, alibi_slopes=alibi_slopes
+            ),
+            PagedOptions(causal, softmax_scale, _window(window_size), _cap(softcap)),
+            return_attn_probs,
+            None,
+        )
+        return (out, lse, out.new_empty(0)) if return_attn_probs else out
     inputs = Inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes=alibi_slopes)
     return _run(
         inputs,
@@ -88,6 +100,113 @@ def flash_attn_varlen_func(
         deterministic,
         return_attn_probs,
     )
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Attention over a cache, after `k` and `v`, if given, are written to it in place.
+
+    The caches are (batch, capacity, kv_heads, dim), of which `cache_batch_idx` picks rows, or with
+    `block_table` (pages, page_size, kv_heads, dim) for any page size. `cache_seqlens` counts the
+    slots in use before the call, `cache_leftpad` included, and is not advanced. The rotary tables
+    rotate q and k by positions that start at `cache_seqlens`; a sequence's queries all take the
+    first of them unless the call is causal or windowed. `num_splits` is a hint that is not needed.
+
+    Returns the output; with `return_softmax_lse`, also the LSE of shape (batch, heads, queries).
+    There is no gradient.
+    """
+    runner = runner_for(q, "q")
+    table = block_table if cache_batch_idx is None else _as_table(cache_batch_idx, block_table)
+    lengths = _filled(q, cache_seqlens) if isinstance(cache_seqlens, int) else cache_seqlens
+    options = PagedOptions(causal, softmax_scale, _window(window_size), _cap(softcap))
+    inputs = PagedInputs(
+        q, k_cache, v_cache, table, lengths, cache_leftpad, alibi_slopes=alibi_slopes
+    )
+    rotates = rotary_cos is not None or rotary_sin is not None
+    if k is not None or v is not None or rotates:
+        inputs = inputs._replace(key_lengths=_lengths_after(lengths, k, v))
+        runner.check_paged_attention(inputs, options)  # so that an error leaves the cache alone
+        new_rows = AppendInputs(
+            k,
+            v,
+            k_cache,
+            v_cache,
+            key_lengths=lengths,
+            block_table=table,
+            rotary_cos=rotary_cos,
+            rotary_sin=rotary_sin,
+            q=q if rotates else None,
+        )
+        queries_advance = bool(causal) or options.window is not None
+        rotated = runner.append(new_rows, bool(rotary_interleaved), queries_advance)
+        if rotates:
+            inputs = inputs._replace(q=rotated)
+    result = runner.paged_attention(inputs, options, return_softmax_lse, None)
+    return result if return_softmax_lse else result[0]
+
+
+def _as_table(cache_batch_idx: Tensor, block_table: Tensor | None) -> Tensor:
+    if block_table is not None:
+        raise ValueError("cache_batch_idx was given with block_table; expected at most one")
+    if getattr(cache_batch_idx, "ndim", None) != 1:
+        raise TypeError("cache_batch_idx must be a tensor of shape (batch)")
+    return cache_batch_idx[:, None]
+
+
+def _filled(q: Tensor, length: int) -> Tensor:
+    import torch
+
+    return q.new_full(q.shape[:1], length, dtype=torch.int64)
+
+
+def _lengths_after(lengths: Tensor | None, k: Tensor | None, v: Tensor | None) -> Tensor:
+    if k is None or v is None:
+        raise ValueError(
+            f"{'k' if k is None else 'v'} is None; appending, and so rotating, needs both k and v"
+        )
+    if getattr(k, "ndim", None) != 4:
+        raise ValueError("k must be a tensor of shape (batch, new tokens, kv_heads, dim)")
+    if lengths is None:
+        raise ValueError("cache_seqlens is None; with k and v it must say where they go")
+    if not hasattr(lengths, "shape"):
+        raise TypeError(
+            f"cache_seqlens is a {type(lengths).__name__}; it must be an integer or a tensor"
+        )
+    return lengths + k.shape[1]
+
+
+def _window(window_size: tuple[int, int]) -> Window | None:
+    try:
+        left, right = window_size
+        window = (None if left < 0 else left, None if right < 0 else right)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"window_size is {window_size!r}; it must be a pair of integers, -1 for unbounded"
+        ) from None
+    return None if window[0] is None and window[1] is None else window
+
+
+def _cap(softcap: float) -> float | None:
+    return None if not softcap or softcap < 0 else softcap
 
 
 def _run(
@@ -105,14 +224,7 @@ def _run(
             f"return_attn_probs with a dropout_p of {dropout_p} asks for the dropout mask, which "
             "tilewise never forms; tilewise.attention(..., return_lse=True) gives the LSE"
         )
-    try:
-        left, right = window_size
-        window = (None if left < 0 else left, None if right < 0 else right)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"window_size is {window_size!r}; it must be a pair of integers, -1 for unbounded"
-        ) from None
-    cap = None if not softcap or softcap < 0 else softcap
+    window, cap = _window(window_size), _cap(softcap)
     options = Options(causal, scale, window, cap, dropout_p, deterministic=deterministic)
     out, lse = runner_for(inputs.q, "q").attention(inputs, options, return_attn_probs)
     return (out, lse, out.new_empty(0)) if return_attn_probs else out

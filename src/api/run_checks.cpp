@@ -8,6 +8,7 @@
 #include "problem/argument.hpp"
 #include "problem/indices.hpp"
 #include "problem/overrides.hpp"
+#include "problem/paged_attention.hpp"
 
 namespace tilewise {
 namespace {
@@ -98,6 +99,13 @@ void check_run(const core::AppendProblem& problem, Device device, const Executio
     copies.redirect(on_host.positions, problem.batch.slabs(), problem.batch.q_rows);
     problem::check_indices(on_host);
   }
+}
+
+void check_ahead(const PagedAttentionTensors& tensors, const PagedAttentionOptions& options,
+                 const Execution& execution) {
+  problem::check(tensors, options);
+  check_run(problem::lower(tensors, options), tensors.q.device, execution, 0,
+            problem::checking_mode());
 }
 
 }  // namespace tilewise

@@ -74,8 +74,8 @@ def test_refusals():
         flash_attn_func(q, k, v, 0.1, return_attn_probs=True)
     with pytest.raises(NotImplementedError, match=r"return_attn_probs with a dropout_p of 0\.1"):
         flash_attn_varlen_func(*packed, 0.1, return_attn_probs=True)
-    with pytest.raises(NotImplementedError, match="block_table"):
-        flash_attn_varlen_func(*packed, block_table=make.integers([0])[None])
+    with pytest.raises(NotImplementedError, match="block_table has no dropout"):
+        flash_attn_varlen_func(*packed, 0.1, block_table=make.integers([0])[None])
     with pytest.raises(TypeError, match="cu_seqlens_k is None"):
         flash_attn_varlen_func(q, k, v, None, None, 4, 4)
     with pytest.raises(TypeError, match="window_size is 3"):

@@ -24,9 +24,11 @@ def test_a_lazily_negated_tensor_is_not_read_with_the_wrong_sign():
 def test_the_public_surface():
     assert sorted(tilewise.__all__) == [
         "__version__",
+        "append_kv",
         "attention",
         "flash_attn",
         "merge",
+        "paged_attention",
         "scaled_dot_product_attention",
     ]
     public = {name for name in vars(tilewise) if not name.startswith("_")}
