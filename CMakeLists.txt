@@ -22,7 +22,7 @@ target_include_directories(tilewise
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   PRIVATE src)
 
-foreach(folder problem paging api cpu jit cuda)
+foreach(folder problem paging serving api cpu jit cuda)
   add_subdirectory(src/${folder})
 endforeach()
 include(cmake/install.cmake)

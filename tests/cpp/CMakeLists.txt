@@ -44,6 +44,7 @@ endif()
 
 tilewise_add_test(api_test api/attention_arguments_test.cpp api/merge_arguments_test.cpp
   api/missing_driver_test.cpp)
+tilewise_add_test(serving_test serving/scheduler_test.cpp)
 tilewise_add_test(jit_test jit/compiler_test.cpp jit/disk_cache_test.cpp)
 tilewise_add_test(paging_test paging/ledger_test.cpp paging/model_test.cpp
   paging/shared_groups_test.cpp)
@@ -66,7 +67,7 @@ if(CUDAToolkit_FOUND)
 endif()
 
 # They compute nothing, and optimising them only slows the build.
-set_property(TARGET api_test jit_test fake_driver driver_test declarations_test
+set_property(TARGET api_test serving_test jit_test fake_driver driver_test declarations_test
   APPEND PROPERTY COMPILE_OPTIONS -O0)
 
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt)

@@ -1,0 +1,1 @@
+target_sources(tilewise PRIVATE scheduler.cpp)
