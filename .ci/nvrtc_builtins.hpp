@@ -46,6 +46,7 @@ template <class T>
 T __ldcs(const T* address);
 template <class T>
 T atomicAdd(T* address, T value);
+void* memcpy(void* destination, const void* source, unsigned long bytes);
 unsigned long __cvta_generic_to_shared(const void* address);
 
 template <class T>

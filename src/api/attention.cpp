@@ -4,7 +4,7 @@
 
 namespace tilewise {
 
-struct AttentionPlan::State : ForwardPlan<AttentionTensors, AttentionOptions> {
+struct AttentionPlan::State : ForwardPlan<AttentionTensors, AttentionOptions, cuda::ForwardPlan> {
   using ForwardPlan::ForwardPlan;
 };
 

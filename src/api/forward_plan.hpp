@@ -12,7 +12,7 @@
 namespace tilewise {
 
 // What a plan holds and does, whether its keys are paged or not.
-template <class Tensors, class Options>
+template <class Tensors, class Options, class GpuPlan>
 class ForwardPlan {
  public:
   ForwardPlan(const Tensors& tensors, const Options& options)
@@ -43,7 +43,7 @@ class ForwardPlan {
  private:
   Tensors tensors_;
   Options options_;
-  std::optional<cuda::ForwardPlan> gpu_;
+  std::optional<GpuPlan> gpu_;
   bool checks_gpu_indices_ = false;
 };
 

@@ -4,7 +4,7 @@
 
 namespace tilewise {
 
-struct PagedAttentionPlan::State : ForwardPlan<PagedAttentionTensors, PagedAttentionOptions> {
+struct PagedAttentionPlan::State : ForwardPlan<PagedAttentionTensors, PagedAttentionOptions, cuda::PagedPlan> {
   using ForwardPlan::ForwardPlan;
 };
 

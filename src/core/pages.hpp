@@ -13,8 +13,12 @@ struct IndexTable {
 
   [[nodiscard]] TILEWISE_INLINE bool given() const { return entries.data != nullptr; }
 
+  [[nodiscard]] TILEWISE_INLINE i64 index(i64 row, i64 column) const {
+    return row * row_stride + column * column_stride;
+  }
+
   [[nodiscard]] TILEWISE_INLINE i64 at(i64 row, i64 column) const {
-    return entries[row * row_stride + column * column_stride];
+    return entries[index(row, column)];
   }
 };
 
@@ -24,6 +28,13 @@ struct Slot {
   int offset = 0;
 
   [[nodiscard]] TILEWISE_INLINE bool exists() const { return page >= 0; }
+};
+
+// A page's number just as it was loaded, so that a GPU need not wait for it until it is used.
+struct UncheckedSlot {
+  u32 low_bits = ~0U;
+  u32 high_bits = 0;
+  int offset = 0;
 };
 
 struct Pages {
@@ -39,10 +50,25 @@ struct Pages {
   }
 
   // `row` is Sequence::k_start plus the key, and less than Batch::k_rows.
-  [[nodiscard]] TILEWISE_INLINE Slot slot(int sequence, int row) const {
+  [[nodiscard]] TILEWISE_INLINE UncheckedSlot look_up(int sequence, int row) const {
     const u32 column = static_cast<u32>(row) / static_cast<u32>(size);
-    return {checked(table.given() ? table.at(sequence, column) : sequence),
-            row - static_cast<int>(column) * size};
+    UncheckedSlot found = {static_cast<u32>(sequence), 0, row - static_cast<int>(column) * size};
+    if (table.given()) {
+      const char* entry = static_cast<const char*>(table.entries.data) +
+                          table.index(sequence, column) * (table.entries.wide ? 8 : 4);
+      found.low_bits = load_unaligned<u32>(entry);
+      found.high_bits = table.entries.wide ? load_unaligned<u32>(entry + 4) : 0;
+    }
+    return found;
+  }
+
+  [[nodiscard]] TILEWISE_INLINE Slot checked(const UncheckedSlot& slot) const {
+    const bool in_pool = slot.high_bits == 0 && slot.low_bits < static_cast<u32>(count);
+    return {in_pool ? static_cast<int>(slot.low_bits) : -1, slot.offset};
+  }
+
+  [[nodiscard]] TILEWISE_INLINE Slot slot(int sequence, int row) const {
+    return checked(look_up(sequence, row));
   }
 };
 

@@ -13,6 +13,10 @@ struct TileWalk {
     return !full.contains(tile);
   }
 
+  [[nodiscard]] TILEWISE_INLINE constexpr TileWalk within(Range bounds) const {
+    return {{greater(tiles.begin, bounds.begin), lesser(tiles.end, bounds.end)}, full};
+  }
+
   // One of `count` consecutive shares; late ones may be empty.
   [[nodiscard]] TILEWISE_INLINE constexpr TileWalk split(int index, int count) const {
     const int share = ceil_div(tiles.size(), count);

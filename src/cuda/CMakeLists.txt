@@ -6,8 +6,11 @@ target_sources(tilewise PRIVATE
   launch/devices.cpp
   launch/forward.cpp
   launch/forward_choice.cpp
+  launch/forward_launch.cpp
   launch/loaded_kernels.cpp
   launch/merge.cpp
+  launch/paged.cpp
+  launch/paged_choice.cpp
   launch/part_gradients.cpp
   launch/planning.cpp
   launch/precompile.cpp

@@ -27,7 +27,6 @@ std::vector<DeviceStatus> devices();
 // The compiler that kernels for this machine's driver are built with. Throws Unavailable.
 const jit::Compiler& compiler();
 
-// For keys that are paged or not.
 class ForwardPlan {
  public:
   ForwardPlan(const core::AttentionProblem& problem, int device);
@@ -36,6 +35,20 @@ class ForwardPlan {
 
   // `problem` differs from the planned one only in its addresses.
   void run(const core::AttentionProblem& problem, const Execution& execution) const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+class PagedPlan {
+ public:
+  PagedPlan(const core::AttentionProblem& problem, int device);
+
+  [[nodiscard]] std::size_t workspace_bytes() const;
+
+  // `problem` differs from the planned one only in its addresses.
+  void run(core::AttentionProblem problem, const Execution& execution) const;
 
  private:
   struct State;

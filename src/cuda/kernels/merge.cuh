@@ -34,17 +34,17 @@ TILEWISE_INLINE core::RowStatistics<Math> join_statistics(int parts,
   return joint;
 }
 
-template <Element kType, class Math, class StatisticsOf, class ValueOf>
-TILEWISE_INLINE void write_joined(const core::RowStatistics<Math>& joint, int parts, int columns,
+template <Element kType, class WeightOf, class StatisticsOf, class ValueOf>
+TILEWISE_INLINE void write_joined(const WeightOf& weight_of, int parts, int columns,
                                   const StatisticsOf& statistics_of, const ValueOf& value_of,
                                   const core::Strided& out, const RowPlace& place) {
-  using Scalar = typename Math::Scalar;
+  using Scalar = decltype(weight_of(0));
   constexpr int kPerLane = core::kMaxHeadDim / ptx::kWarpThreads;
   Scalar sums[kPerLane] = {};
 #pragma unroll 4
   for (int part = 0; part < parts; ++part) {
-    const core::RowStatistics<Math> statistics = statistics_of(part);
-    const Scalar weight = joint.weight(statistics.max);
+    const auto statistics = statistics_of(part);
+    const Scalar weight = weight_of(statistics.max);
 #pragma unroll
     for (int slot = 0; slot < kPerLane; ++slot) {
       const int column = slot * ptx::kWarpThreads + ptx::lane();
@@ -75,12 +75,13 @@ TILEWISE_INLINE void combine_splits(const CombineParameters& parameters) {
       return tile::RowStatistics{pair.x, pair.y};
     };
     const auto value_of = [&](int split, int column) {
-      return parameters.results.outputs[(first + split) * problem.value_dim + column] *
-             Variant::gain(problem.features);
+      return parameters.results.outputs[(first + split) * problem.value_dim + column];
     };
     tile::RowStatistics joint = join_statistics<tile::Math>(parameters.splits, statistics_of);
-    Variant::complete(problem.features, place.batch, place.head, joint);
-    write_joined<kType>(joint, parameters.splits, problem.value_dim, statistics_of, value_of,
+    const float joint_max = joint.max;
+    const float factor = Variant::complete(problem.features, place.batch, place.head, joint);
+    const auto weight_of = [&](float max) { return tile::Math::exp(max - joint_max) * factor; };
+    write_joined<kType>(weight_of, parameters.splits, problem.value_dim, statistics_of, value_of,
                         problem.out, place);
     if (ptx::lane() == 0) {
       write_statistics(problem, place, joint);
@@ -105,7 +106,8 @@ TILEWISE_INLINE void merge_parts(const MergeParameters<kCapacity>& parameters) {
           *out.at<const tile::Stored<kType>>(place.batch, place.head, place.row, column));
     };
     const Statistics joint = join_statistics<Math>(parameters.count, statistics_of);
-    write_joined<kType>(joint, parameters.count, problem.value_dim, statistics_of, value_of,
+    const auto weight_of = [&](Scalar max) { return joint.weight(max); };
+    write_joined<kType>(weight_of, parameters.count, problem.value_dim, statistics_of, value_of,
                         problem.result.out, place);
     if (ptx::lane() == 0) {
       *problem.result.lse.at<Scalar>(place.batch, place.head, place.row) = joint.lse();

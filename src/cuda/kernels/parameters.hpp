@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/schedule.hpp"
+#include "cuda/kernels/shares.hpp"
 
 namespace tilewise::kernels {
 
@@ -27,6 +28,37 @@ struct ForwardParameters {
   Schedule schedule;
   core::u32* claimed_items = nullptr;  // starts at 0; null deals the items out in a fixed order
   SplitResults splits;
+  Routes routes;  // these three only with pages
+  ShareSchedule shares;
+  PartialRows partials;
+};
+
+struct DecodeParameters {
+  core::AttentionProblem problem;
+  Routes routes;
+  ShareSchedule schedule;
+  PartialRows partials;
+  int group_size = 1;
+  // The forward kernel of the same call has waited for the inputs, and this one may overlap it.
+  bool follows_forward = false;
+};
+
+struct JoinSchedule {
+  int tile_queries = 1;       // of the forward kernel
+  int queries_at_a_time = 1;  // of one sequence
+  int part_lanes = 32;        // lanes that read one part, four columns each
+
+  // How many warps share a row.
+  [[nodiscard]] TILEWISE_INLINE int stretches(const core::AttentionProblem& problem) const {
+    return core::ceil_div(problem.value_dim, 4 * part_lanes);
+  }
+};
+
+struct JoinParameters {
+  core::AttentionProblem problem;
+  Routes routes;
+  JoinSchedule schedule;
+  PartialRows partials;
 };
 
 struct CombineParameters {

@@ -20,6 +20,8 @@ struct alignas(16) Work {
   int rows = 0;   // of the whole sequence; keys past its length count, as they get a gradient
   int place = 0;  // the sequence's index, which is not `batch` for rows past the last offset
   int split = 0;
+  int slot = -1;         // with shares: where a partial result goes
+  int first_place = -1;  // with shares: of the group whose members the queries are
 
   // What tells the other warps that no work is left.
   [[nodiscard]] TILEWISE_INLINE bool is_stop() const { return rows == 0; }

@@ -3,34 +3,12 @@
 #include "cuda/backend.hpp"
 #include "cuda/kernels/parameters.hpp"
 #include "cuda/launch/devices.hpp"
+#include "cuda/launch/forward_launch.hpp"
 #include "cuda/launch/loaded_kernels.hpp"
-#include "cuda/launch/row_map.hpp"
 
 namespace tilewise::cuda {
-namespace {
 
 using core::i64;
-
-constexpr std::size_t kCounterBytes = 16;
-
-std::uint64_t addresses_of(const core::AttentionProblem& problem) {
-  return address_signature({&problem.q, &problem.k, &problem.v, &problem.out}, problem.features);
-}
-
-void encode_maps(const kernels::sm90::ForwardConfig& config, kernels::ForwardParameters& into) {
-  const core::AttentionProblem& problem = into.problem;
-  if (config.q_granule == tile::kByTma) {
-    encode_tensor_map(&into.q_map,
-                      describe_rows(problem.q, problem.head_dim, tile::kWarpgroupRows));
-  }
-  if (config.kv_granule == tile::kByTma) {
-    encode_tensor_map(&into.k_map, describe_rows(problem.k, problem.head_dim, config.tile_columns));
-    encode_tensor_map(&into.v_map,
-                      describe_rows(problem.v, problem.value_dim, config.tile_columns));
-  }
-}
-
-}  // namespace
 
 // The workspace holds the counter of claimed work, then the splits' statistics and outputs.
 struct ForwardPlan::State {
@@ -50,7 +28,7 @@ ForwardPlan::ForwardPlan(const core::AttentionProblem& problem, int device) {
   state->gpu = &gpu;
   state->device = device;
   state->choice = choose_forward(problem, hardware_of(gpu), problem::Overrides::from_environment());
-  state->addresses = addresses_of(problem);
+  state->addresses = forward_addresses(problem);
   const ForwardKernel& kernel = state->choice.kernel;
   state->forward = &loaded_kernel(gpu, kernel);
 
@@ -69,29 +47,21 @@ std::size_t ForwardPlan::workspace_bytes() const { return state_->workspace_byte
 
 void ForwardPlan::run(const core::AttentionProblem& problem, const Execution& execution) const {
   const std::shared_ptr<const State> chosen =
-      addresses_of(problem) == state_->addresses
+      forward_addresses(problem) == state_->addresses
           ? state_
           : within_workspace(ForwardPlan(problem, state_->device), execution).state_;
   const State& state = *chosen;
-  const kernels::sm90::ForwardConfig& config = state.choice.kernel.config;
   const Grid& grid = state.choice.grid;
   const ContextScope context(*state.gpu);
   kernels::ForwardParameters parameters = {};
   parameters.problem = problem;
-  parameters.schedule = grid.schedule;
-  encode_maps(config, parameters);
-  if (grid.claims_work) {
-    parameters.claimed_items = static_cast<core::u32*>(execution.workspace);
-    fill_words(parameters.claimed_items, 0, 1, execution.stream);
-  }
   if (state.combine != nullptr) {
     auto* statistics =
         reinterpret_cast<float*>(static_cast<std::byte*>(execution.workspace) + kCounterBytes);
     parameters.splits = {.outputs = statistics + 2 * state.rows * grid.schedule.splits,
                          .statistics = statistics};
   }
-  state.forward->launch({grid.blocks, static_cast<unsigned>(config.threads()), execution.stream},
-                        &parameters);
+  launch_forward(*state.forward, state.choice, parameters, execution);
 
   if (state.combine != nullptr) {
     const kernels::CombineParameters combine = {problem, parameters.splits, grid.schedule.splits};

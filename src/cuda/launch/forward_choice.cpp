@@ -1,6 +1,7 @@
 #include "cuda/launch/forward_choice.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "cuda/launch/row_map.hpp"
 
@@ -66,11 +67,15 @@ int widest_tile(const ForwardKernel& kernel) {
   return config.value_dim <= 128 ? 128 : config.value_dim <= 192 ? 96 : 80;
 }
 
-void choose_tiles(ForwardKernel& kernel, int warpgroups, const problem::Overrides& forced) {
+void choose_tiles(ForwardKernel& kernel, int warpgroups, bool is_invariant,
+                  const problem::Overrides& forced) {
   ForwardConfig& config = kernel.config;
   const int most_warpgroups = config.value_dim <= 128 && config.head_dim <= 192 ? 3 : 2;
-  config.warpgroups =
-      std::clamp(forced.find("warpgroups").value_or(warpgroups), 1, most_warpgroups);
+  if (!config.takes_shares) {
+    warpgroups = std::clamp(forced.find("warpgroups").value_or(warpgroups), 1, most_warpgroups);
+  }
+  // A row's bits depend on where its keys are cut, so that must not depend on the number of rows.
+  config.warpgroups = is_invariant ? std::max(warpgroups, 2) : warpgroups;
   config.tile_columns =
       std::clamp(forced.find("tile_keys").value_or(widest_tile(kernel)) / 16 * 16, 16, 256);
   const auto fits = [&] { return kernel.shared_bytes() <= kernels::sm90::kSharedMemoryBytes; };
@@ -78,6 +83,7 @@ void choose_tiles(ForwardKernel& kernel, int warpgroups, const problem::Override
   while (!fits()) {
     config.tile_columns -= 16;
   }
+  config.warpgroups = warpgroups;
   config.stages = std::max(forced.find("stages").value_or(4), 2);
   if (!fits()) {
     config.stages = 2;
@@ -109,11 +115,32 @@ int choose_splits(const core::AttentionProblem& problem, const ForwardConfig& co
   return static_cast<int>(std::clamp(blocks_per_tile, i64{1}, key_tiles / kFewestTilesPerSplit));
 }
 
+// TMA copies pieces of whole swizzle patterns, eight rows each, that never leave a page.
+void choose_page_loader(ForwardConfig& config, const core::AttentionProblem& problem,
+                        bool gathers) {
+  const core::Pages& pages = problem.pages;
+  const int piece_rows = problem.batch.k_rows <= pages.size ? config.tile_columns
+                         : problem.batch.key_starts.data == nullptr
+                             ? std::gcd(pages.size, config.tile_columns)
+                             : 1;
+  const int rows = pages.count > 0 && problem.batch.k_rows > 0 ? pages.size : 0;
+  config.kv_granule =
+      granule_for({{problem.k, rows}, {problem.v, rows}},
+                  gathers || piece_rows % 8 != 0 || config.page_type != config.type);
+  config.piece_rows = config.kv_granule == tile::kByTma ? piece_rows : 0;
+}
+
 void choose_access_paths(ForwardConfig& config, const core::AttentionProblem& problem, int splits,
                          bool gathers) {
   const core::Batch& batch = problem.batch;
-  config.q_granule = granule_for({{problem.q, batch.q_rows}}, gathers || config.packs_heads);
-  config.kv_granule = granule_for({{problem.k, batch.k_rows}, {problem.v, batch.k_rows}}, gathers);
+  config.q_granule = granule_for({{problem.q, batch.q_rows}},
+                                 gathers || config.packs_heads || problem.shared_prefixes.given());
+  if (config.paged) {
+    choose_page_loader(config, problem, gathers);
+  } else {
+    config.kv_granule =
+        granule_for({{problem.k, batch.k_rows}, {problem.v, batch.k_rows}}, gathers);
+  }
   config.output = splits > 1 ? OutputPath::Splits
                   : !gathers && has_whole_vectors(problem.out, problem.value_dim)
                       ? OutputPath::Vectors
@@ -123,23 +150,35 @@ void choose_access_paths(ForwardConfig& config, const core::AttentionProblem& pr
 }  // namespace
 
 ForwardChoice choose_forward(const core::AttentionProblem& problem, const Hardware& hardware,
-                             const problem::Overrides& forced) {
-  const int pack = choose_pack(problem, forced);
+                             const problem::Overrides& forced, const ForwardDuties& duties) {
+  const bool takes_shares = duties.shared_queries > 0;
+  const int pack = takes_shares ? problem.group_size() : choose_pack(problem, forced);
   ForwardKernel kernel = {{.type = problem.q.type,
                            .head_dim = core::round_up(problem.head_dim, 16),
                            .value_dim = core::round_up(problem.value_dim, 16),
                            .packs_heads = pack > 1,
-                           .scales_first = needs_scaling_first(problem)},
+                           .scales_first = needs_scaling_first(problem),
+                           .paged = problem.pages.enabled(),
+                           .page_type = problem.k.type,
+                           .takes_tiles = duties.takes_tiles,
+                           .takes_shares = takes_shares},
                           choose_parts(problem, pack > 1, false)};
-  choose_tiles(kernel, choose_warpgroups(kernel, problem, pack), forced);
-  const int splits = std::clamp(
-      forced.find("splits").value_or(choose_splits(problem, kernel.config, pack, hardware)), 1,
-      1024);
+  const bool has_few_rows =
+      !duties.takes_tiles && duties.shared_queries * pack <= tile::kWarpgroupRows;
+  const int warpgroups = !takes_shares  ? choose_warpgroups(kernel, problem, pack)
+                         : has_few_rows ? 1
+                                        : 2;
+  choose_tiles(kernel, warpgroups, problem.batch_invariant, forced);
+  const int splits = kernel.config.paged ? 1
+                                         : std::clamp(forced.find("splits").value_or(choose_splits(
+                                                          problem, kernel.config, pack, hardware)),
+                                                      1, 1024);
   choose_access_paths(kernel.config, problem, splits, forced.flag("gather", false));
 
-  const kernels::Schedule schedule =
-      count_items({.head_step = pack, .pack = pack, .splits = splits}, problem,
-                  kernels::Side::Queries, kernel.config.tile_rows());
+  kernels::Schedule schedule = {.head_step = pack, .pack = pack, .splits = splits};
+  if (duties.takes_tiles) {
+    schedule = count_items(schedule, problem, kernels::Side::Queries, kernel.config.tile_rows());
+  }
   const i64 kv_bytes =
       typical_extent(problem.batch).keys * (problem.head_dim + problem.value_dim) * 2;
   return {std::move(kernel),

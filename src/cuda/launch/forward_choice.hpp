@@ -13,8 +13,14 @@ struct ForwardChoice {
   Grid grid;
 };
 
+// What the kernel does in a paged call.
+struct ForwardDuties {
+  bool takes_tiles = true;
+  int shared_queries = 0;  // the most that a job may have; 0 if it takes no shares
+};
+
 // Addresses affect only how the kernel loads and stores, never the workspace it needs.
 ForwardChoice choose_forward(const core::AttentionProblem& problem, const Hardware& hardware,
-                             const problem::Overrides& forced);
+                             const problem::Overrides& forced, const ForwardDuties& duties = {});
 
 }  // namespace tilewise::cuda

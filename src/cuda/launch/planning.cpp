@@ -33,9 +33,13 @@ std::vector<PartChoice> choose_parts(const core::AttentionProblem& problem, bool
                                      bool transposed) {
   std::vector<PartChoice> parts;
   problem.features.for_each_enabled([&]<class Part>(const Part& part) {
-    parts.push_back(
-        {Part::kName, {}, core::HasExtraLogit<Part, HookMath> || core::DropsWeights<Part>});
-    if constexpr (core::HasOperand<Part>) {
+    parts.push_back({Part::kName,
+                     {},
+                     core::HasExtraLogit<Part, HookMath> || core::DropsWeights<Part> ||
+                         core::ScalesValues<Part, HookMath>});
+    if constexpr (core::CoversNewKeys<Part>) {
+      parts.back().config = {.operand = tile::OperandPath::Direct, .type = part.operand.type};
+    } else if constexpr (core::HasOperand<Part>) {
       parts.back().config = operand_config(part.operand, problem.batch, packs_heads, transposed);
     }
     parts.back().config.transposed = transposed;
@@ -44,13 +48,15 @@ std::vector<PartChoice> choose_parts(const core::AttentionProblem& problem, bool
 }
 
 Extent typical_extent(const core::Batch& batch) {
-  const i64 shares = batch.packed() ? batch.sequences : 1;
-  return {ceil_div<i64>(batch.q_rows, shares), ceil_div<i64>(batch.k_rows, shares)};
+  const auto typical = [&](int rows, const core::IndexArray& offsets) {
+    return ceil_div<i64>(rows, offsets.data != nullptr ? batch.sequences : 1);
+  };
+  return {typical(batch.q_rows, batch.q_offsets), typical(batch.k_rows, batch.k_offsets)};
 }
 
 bool is_uneven(const core::AttentionProblem& problem) {
   const core::Batch& batch = problem.batch;
-  return batch.packed() || batch.key_lengths.data != nullptr ||
+  return batch.packed() || batch.key_lengths.data != nullptr || batch.key_starts.data != nullptr ||
          std::min(problem.band.left, problem.band.right) < std::max(batch.q_rows, batch.k_rows);
 }
 
@@ -82,7 +88,8 @@ Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& probl
   const bool uneven = is_uneven(problem);
   if (uneven && schedule.items() > 0) {
     // The longest of a packed batch is not known here; a few times the average is a fair guess.
-    const i64 bytes = std::max<i64>(streamed_bytes, 1) * (problem.batch.packed() ? 4 : 1);
+    const i64 bytes =
+        std::max<i64>(streamed_bytes, 1) * (problem.batch.k_offsets.data != nullptr ? 4 : 1);
     const i64 in_l2 = std::max<i64>(hardware.l2_bytes / 3 / bytes, 1) * sharing_strips;
     schedule.section_strips =
         std::clamp<i64>(forced.find("section").value_or(in_l2), 1, schedule.strips);

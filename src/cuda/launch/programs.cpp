@@ -55,12 +55,20 @@ std::string when(bool applies, const Pieces&... pieces) {
 // Binding every field by name fails to compile when one is added and forgotten here.
 std::string source_of(const ForwardConfig& config) {
   const auto& [type, head_dim, value_dim, warpgroups, tile_columns, stages, q_granule, kv_granule,
-               output, packs_heads, scales_first, q_in_registers, takes_turns, skips_rescale] =
-      config;
+               output, packs_heads, scales_first, q_in_registers, takes_turns, skips_rescale, paged,
+               page_type, piece_rows, takes_tiles, takes_shares] = config;
   return aggregate("sm90::ForwardConfig", type, head_dim, value_dim, warpgroups, tile_columns,
                    stages, q_granule, kv_granule,
                    Enumerator{"sm90::OutputPath", static_cast<int>(output)}, packs_heads,
-                   scales_first, q_in_registers, takes_turns, skips_rescale);
+                   scales_first, q_in_registers, takes_turns, skips_rescale, paged, page_type,
+                   piece_rows, takes_tiles, takes_shares);
+}
+
+std::string source_of(const kernels::DecodeConfig& config) {
+  const auto& [type, page_type, head_dim, value_dim, warps, tile_columns, stages, granule,
+               whole_vectors, plain, scales_first] = config;
+  return aggregate("DecodeConfig", type, page_type, head_dim, value_dim, warps, tile_columns,
+                   stages, granule, whole_vectors, plain, scales_first);
 }
 
 std::string source_of(const BackwardConfig& config) {
@@ -101,6 +109,11 @@ std::string variant_name(const std::vector<PartChoice>& parts) {
   return words;
 }
 
+std::vector<PartChoice> acting_on_whole_rows(std::vector<PartChoice> parts) {
+  std::erase_if(parts, [](const PartChoice& part) { return !part.acts_on_whole_rows; });
+  return parts;
+}
+
 template <class Config>
 std::string shape_name(const Config& config) {
   return join(word_for(config.type), "_d", config.head_dim,
@@ -134,13 +147,33 @@ std::string name_of(const ForwardKernel& kernel) {
               when(config.output == OutputPath::Splits, "_split"),
               when(config.packs_heads, "_pack"), when(config.scales_first, "_prescale"),
               when(config.q_in_registers, "_qreg"), when(config.takes_turns, "_turns"),
-              when(config.skips_rescale, "_skip"), variant_name(kernel.parts));
+              when(config.skips_rescale, "_skip"), when(config.paged, "_paged", config.piece_rows),
+              when(config.page_type != config.type, "_", word_for(config.page_type)),
+              when(config.takes_shares, "_shares", when(!config.takes_tiles, "_only")),
+              variant_name(kernel.parts));
 }
 
 jit::Program program_of(const ForwardKernel& kernel) {
   return program_of(Entry{name_of(kernel), "sm90/forward.cuh", kernel.config.threads(),
                           "ForwardParameters", sizeof(kernels::ForwardParameters),
                           join("sm90::forward<", source_of(kernel.config), ", ",
+                               variant_source(kernel.parts, kernel.config.tile_columns), ">")});
+}
+
+std::string name_of(const DecodeKernel& kernel) {
+  const kernels::DecodeConfig& config = kernel.config;
+  return join("tilewise_decode_", shape_name(config),
+              when(config.page_type != config.type, "_", word_for(config.page_type)), "_",
+              config.warps, "x", config.tile_columns, "x", config.stages,
+              when(config.granule != 16, "_gather", config.granule),
+              when(!config.whole_vectors, "_scatter"), when(config.plain, "_plain"),
+              when(config.scales_first, "_prescale"), variant_name(kernel.parts));
+}
+
+jit::Program program_of(const DecodeKernel& kernel) {
+  return program_of(Entry{name_of(kernel), "decode.cuh", kernel.config.threads(),
+                          "DecodeParameters", sizeof(kernels::DecodeParameters),
+                          join("decode<", source_of(kernel.config), ", ",
                                variant_source(kernel.parts, kernel.config.tile_columns), ">")});
 }
 
@@ -178,8 +211,7 @@ Entry append_entry(const kernels::AppendConfig& config) {
 }
 
 Entry combine_entry(const ForwardKernel& forward) {
-  std::vector<PartChoice> parts = forward.parts;
-  std::erase_if(parts, [](const PartChoice& part) { return !part.acts_on_whole_rows; });
+  const std::vector<PartChoice> parts = acting_on_whole_rows(forward.parts);
   const core::Element type = forward.config.type;
   return {join("tilewise_combine_", word_for(type), variant_name(parts)),
           "merge.cuh",
@@ -187,6 +219,16 @@ Entry combine_entry(const ForwardKernel& forward) {
           "CombineParameters",
           sizeof(kernels::CombineParameters),
           join("combine_splits<", type, ", ", variant_source(parts, 16), ">")};
+}
+
+Entry join_entry(const core::AttentionProblem& problem) {
+  const std::vector<PartChoice> parts = acting_on_whole_rows(choose_parts(problem, true, false));
+  return {join("tilewise_join_", word_for(problem.q.type), variant_name(parts)),
+          "join_parts.cuh",
+          6 * kernels::kRowKernelThreads,  // limits the registers, so that six blocks fit
+          "JoinParameters",
+          sizeof(kernels::JoinParameters),
+          join("join_parts<", problem.q.type, ", ", variant_source(parts, 16), ">")};
 }
 
 Entry merge_entry(core::Element type, int capacity) {

@@ -6,7 +6,7 @@
 
 #include "cuda/kernels/append_config.hpp"
 #include "cuda/launch/backward_choice.hpp"
-#include "cuda/launch/forward_choice.hpp"
+#include "cuda/launch/paged_choice.hpp"
 #include "jit/compiler.hpp"
 
 namespace tilewise::cuda {
@@ -28,6 +28,7 @@ inline constexpr int kFewMergedParts = 8;
 
 Entry append_entry(const kernels::AppendConfig& config);
 Entry combine_entry(const ForwardKernel& forward);
+Entry join_entry(const core::AttentionProblem& problem);
 Entry merge_entry(core::Element type, int capacity);
 Entry merge_backward_entry(core::Element type);
 Entry prepare_queries_entry(const core::AttentionProblem& problem, bool reads_vectors);
@@ -37,10 +38,12 @@ Entry round_values_entry();
 
 inline const std::string& name_of(const Entry& entry) { return entry.name; }
 std::string name_of(const ForwardKernel& kernel);
+std::string name_of(const DecodeKernel& kernel);
 std::string name_of(const BackwardKernel& kernel);
 
 jit::Program program_of(const Entry& entry);
 jit::Program program_of(const ForwardKernel& kernel);
+jit::Program program_of(const DecodeKernel& kernel);
 jit::Program program_of(const BackwardKernel& kernel);
 
 }  // namespace tilewise::cuda

@@ -31,11 +31,20 @@ bool has_whole_vectors(const core::Strided& tensor, int columns) {
   return row_alignment(tensor) == 16 && columns % 8 == 0;
 }
 
+int gather_granule(std::initializer_list<core::Strided> tensors) {
+  int granule = 16;
+  for (const core::Strided& tensor : tensors) {
+    const int alignment = row_alignment(tensor);
+    granule = core::lesser(granule, alignment < 4 ? core::size_of(tensor.type) : alignment);
+  }
+  return granule;
+}
+
 int granule_for(std::initializer_list<TensorRows> tensors, bool gathers) {
   int granule = 16;
   for (const auto& [tensor, rows] : tensors) {
     gathers = gathers || !tma_can_address(tensor, rows);
-    granule = core::lesser(granule, row_alignment(tensor));
+    granule = core::lesser(granule, gather_granule({tensor}));
   }
   return gathers ? granule : tile::kByTma;
 }

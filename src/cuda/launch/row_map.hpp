@@ -14,6 +14,9 @@ int row_alignment(const core::Strided& tensor);
 // Whether each row is a whole number of aligned 16-byte vectors.
 bool has_whole_vectors(const core::Strided& tensor, int columns);
 
+// The widest copies with which a gather can load all these tensors.
+int gather_granule(std::initializer_list<core::Strided> tensors);
+
 struct TensorRows {
   core::Strided tensor;
   int rows;

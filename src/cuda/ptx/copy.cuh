@@ -70,6 +70,15 @@ TILEWISE_INLINE void copy_async(u32 destination, const void* source, int source_
   }
 }
 
+// Copies 16 bytes, or writes zeros and reads nothing.
+TILEWISE_INLINE void copy_async_or_clear(u32 destination, const void* source, bool copies) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.b32 p, %0, 0; cp.async.cg.shared.global.L2::128B [%1], [%2], 16, "
+      "p;}" ::"r"(int{copies}),
+      "r"(destination), "l"(source)
+      : "memory");
+}
+
 TILEWISE_INLINE void copy_async_if(bool condition, u32 destination, const void* source) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global.L2::128B [%1], [%2], "
@@ -79,6 +88,13 @@ TILEWISE_INLINE void copy_async_if(bool condition, u32 destination, const void* 
 }
 
 TILEWISE_INLINE void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+TILEWISE_INLINE void commit_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kStillRunning>
+TILEWISE_INLINE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
+}
 
 TILEWISE_INLINE void load_shared(u32 (&four)[4], u32 address) {
   asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -119,6 +135,13 @@ TILEWISE_INLINE void store_global_if(bool condition, float* address, float value
 // Four 8 x 8 matrices of 16-bit elements; lane i gives the address of row i % 8 of matrix i / 8.
 TILEWISE_INLINE void load_matrices(u32* four, u32 row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+TILEWISE_INLINE void load_matrices_transposed(u32* four, u32 row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(four[0]), "=r"(four[1]), "=r"(four[2]), "=r"(four[3])
                : "r"(row_address)
                : "memory");

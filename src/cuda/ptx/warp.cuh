@@ -29,6 +29,19 @@ TILEWISE_INLINE T from_lane_xor(T value, int distance) {
   return __shfl_xor_sync(kAllLanes, value, distance);
 }
 
+// Any plain value, a word at a time.
+template <class T>
+TILEWISE_INLINE T from_lane(T value, int source) {
+  u32 words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (u32& word : words) {
+    word = __shfl_sync(kAllLanes, word, source);
+  }
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
+
 TILEWISE_INLINE float quad_sum(float value) {
   value += from_lane_xor(value, 1);
   return value + from_lane_xor(value, 2);

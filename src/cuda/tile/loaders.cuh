@@ -1,10 +1,11 @@
-// The only code that turns a tile of Q, K or V into addresses. A whole warp calls a loader, which
+// Turns a tile of Q, K or V into addresses. A whole warp calls a loader, which
 // arrives on a barrier when the tile is there. Rows that do not exist are zeroed, never read:
 // they may hold NaN, and 0 * NaN is NaN.
 #pragma once
 
+#include "core/pages.hpp"
+#include "cuda/tile/gather.cuh"
 #include "cuda/tile/row_map_place.hpp"
-#include "cuda/tile/tiles.cuh"
 
 namespace tilewise::tile {
 
@@ -48,38 +49,6 @@ TILEWISE_INLINE void prefetch_with_tma(const Tile& /*tile*/, const void* map,
   }
 }
 
-// Needs no TMA: `row_address(r)` may put each row anywhere. Rows are aligned to kGranule bytes and
-// contiguous, unless kGranule is one element.
-template <int kGranule, class Tile, class RowAddress>
-TILEWISE_INLINE void gather(Tile& tile, const core::Strided& tensor, int rows, int columns,
-                            const RowAddress& row_address, ptx::Barrier& filled) {
-  constexpr int kWidth = kGranule / 2;
-  constexpr int kPieces = Tile::kColumns / kWidth;
-  constexpr int kLanesPerRow = kPieces % 32 == 0 ? 32 : kPieces % 16 == 0 ? 16 : 8;
-  constexpr int kPasses = core::ceil_div(kPieces, kLanesPerRow);
-
-#pragma unroll 2
-  for (int row = ptx::lane() / kLanesPerRow; row < Tile::kRows; row += 32 / kLanesPerRow) {
-    const u16* source = row_address(row < rows ? row : 0);
-    const int length = row < rows ? columns : 0;
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int column = (pass * kLanesPerRow + ptx::lane() % kLanesPerRow) * kWidth;
-      if constexpr (kWidth == 1) {
-        *reinterpret_cast<u16*>(tile.bytes + swizzled_offset(Tile::kRows, row, column)) =
-            column < length ? __ldg(source + column * tensor.column_stride) : u16{0};
-      } else {
-        const int bytes = 2 * core::clamped(length - column, 0, kWidth);
-        ptx::copy_async<kGranule>(tile.address(row, column), source + column, bytes);
-      }
-    }
-  }
-  ptx::wait_for_async_copies();
-  ptx::fence_async_proxy();
-  __syncwarp();
-  filled.arrive_as_warp();
-}
-
 template <int kGranule, class Tile>
 TILEWISE_INLINE void load_rows(Tile& tile, const void* map, const core::Strided& tensor,
                                const RowSpan& rows, int columns, ptx::Barrier& filled) {
@@ -87,8 +56,35 @@ TILEWISE_INLINE void load_rows(Tile& tile, const void* map, const core::Strided&
     load_with_tma(tile, map, tensor, rows, filled);
   } else {
     const u16* first = tensor.at<const u16>(rows.batch, rows.head, rows.first);
-    const auto row_address = [&](int row) { return first + row * tensor.row_stride; };
-    gather<kGranule>(tile, tensor, rows.count, columns, row_address, filled);
+    const auto row_address = [&](int row) {
+      return row < rows.count ? first + row * tensor.row_stride : nullptr;
+    };
+    gather<kGranule, Tile::kType>(tile, tensor, columns, row_address, filled);
+  }
+}
+
+// The tile comes in pieces that each lie in one page. Lane p has the slot of piece p, and the
+// number of rows that the sequence has from there on.
+template <int kPieceRows, class Tile>
+TILEWISE_INLINE void load_pieces_with_tma(Tile& tile, const void* map, const core::Strided& pool,
+                                          int head, const core::Slot& slot, int rows,
+                                          ptx::Barrier& filled) {
+  const RowMapPlace place =
+      slot.exists() ? RowMapPlace::of(pool, slot.page, head, slot.offset, max(kPieceRows - rows, 0))
+                    : RowMapPlace{kPieceRows, 0, 0};
+  if (ptx::elect_one()) {
+    filled.arrive_expecting(sizeof(Tile));
+  }
+#pragma unroll 2
+  for (int piece = 0; piece < Tile::kRows / kPieceRows; ++piece) {
+    const RowMapPlace at = ptx::from_lane(place, piece);
+    if (ptx::elect_one()) {
+#pragma unroll
+      for (int column = 0; column < Tile::kColumns; column += kPanelColumns) {
+        ptx::tensor_load(tile.address(piece * kPieceRows, column), map,
+                         {column, at.row, at.fine, at.coarse}, filled);
+      }
+    }
   }
 }
 

@@ -76,13 +76,16 @@ class OperandReader<C, kKeys, false> {
     }
   }
 
+  [[nodiscard]] TILEWISE_INLINE bool has(int key) const {
+    return static_cast<u32>(key) < static_cast<u32>(keys_);
+  }
+
   [[nodiscard]] TILEWISE_INLINE float read(const core::Strided& operand, const u8* buffer,
                                            int first_key, int half, int element) const {
     const int column = fragment_column(ptx::lane(), element);
     if constexpr (C.operand == OperandPath::Direct) {
       const int key = first_key + column;
-      return key < keys_ ? to_float<C.type>(__ldg(rows_[half] + key * operand.column_stride))
-                         : 0.0F;
+      return has(key) ? to_float<C.type>(__ldg(rows_[half] + key * operand.column_stride)) : 0.0F;
     } else if constexpr (C.operand == OperandPath::Aligned && sizeof(Value) == 2) {
       const u32* pairs = reinterpret_cast<const u32*>(row_in(buffer, half));
       return widen_half_of<C.type>(pairs[element / 2 * 4 + ptx::lane() % 4], element % 2);

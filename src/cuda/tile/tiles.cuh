@@ -26,6 +26,10 @@ struct alignas(1024) SharedTile {
 
   u8 bytes[tile_bytes(kRows, kColumns)];
 
+  TILEWISE_INLINE u8* at(int row, int column) {
+    return bytes + swizzled_offset(kRows, row, column);
+  }
+
   [[nodiscard]] TILEWISE_INLINE u32 address(int row = 0, int column = 0) const {
     return ptx::shared_address(bytes) + swizzled_offset(kRows, row, column);
   }

@@ -30,7 +30,14 @@ class AppliedPart {
         row_terms_[half] = part.template row_term<Math>(rows.batch, rows.head[half]);
       }
     }
-    if constexpr (core::HasOperand<Part>) {
+    if constexpr (core::CoversNewKeys<Part>) {
+      static_assert(C.operand == OperandPath::Direct);
+      ThreadRows covered = rows;
+      covered.sequence.k_start = 0;
+      covered.sequence.keys = min(part.new_keys, rows.sequence.queries);
+      operand_.begin(part.operand, covered);
+      first_covered_ = ptx::uniform(problem.band.diagonal(rows.sequence, 0));
+    } else if constexpr (core::HasOperand<Part>) {
       operand_.begin(part.operand, rows);
     }
     if constexpr (kDropsWeights) {
@@ -51,15 +58,20 @@ class AppliedPart {
     if constexpr (core::HasOperand<Part>) {
       await_operand<C>();
     }
+    if (core::CoversNewKeys<Part> && first_column + kColumns <= first_covered_) {
+      return;
+    }
     inputs_ = scores;
     scores.for_each([&](float& score, int half, int element) {
       const core::Cell<Math> cell = cell_at(part, buffer, first_column, half, element);
+      float changed = score;
       if constexpr (kTransformsScores) {
-        score = part.score(score, cell);
+        changed = part.score(changed, cell);
       }
       if constexpr (core::HidesKeys<Part, Math>) {
-        score = part.visible(cell) ? score : ptx::negative_infinity();
+        changed = part.visible(cell) ? changed : ptx::negative_infinity();
       }
+      score = covers(first_column + fragment_column(ptx::lane(), element)) ? changed : score;
     });
   }
 
@@ -79,10 +91,15 @@ class AppliedPart {
     }
   }
 
-  TILEWISE_INLINE static void complete(const core::Features& features, int batch, int head,
-                                       RowStatistics& row) {
+  TILEWISE_INLINE static float complete(const core::Features& features, int batch, int head,
+                                        RowStatistics& row) {
     if constexpr (core::HasExtraLogit<Part, Math>) {
       row.add({features.get<Part>().template extra_logit<Math>(batch, head), 1});
+    }
+    if constexpr (core::ScalesValues<Part, Math>) {
+      return features.get<Part>().template value_scale<Math>(batch, head);
+    } else {
+      return gain(features);
     }
   }
 
@@ -119,6 +136,14 @@ class AppliedPart {
   }
 
  private:
+  [[nodiscard]] TILEWISE_INLINE bool covers(int column) const {
+    if constexpr (core::CoversNewKeys<Part>) {
+      return operand_.has(column - first_covered_);
+    } else {
+      return true;
+    }
+  }
+
   TILEWISE_INLINE core::Cell<Math> cell_at(const Part& part, const u8* buffer, int first_column,
                                            int half, int element) const {
     const int lane_column = first_column + fragment_column(ptx::lane(), 0);
@@ -126,7 +151,8 @@ class AppliedPart {
                                 static_cast<float>(fragment_column(0, element));
     core::Cell<Math> cell = {C.transposed ? -past_diagonal : past_diagonal, row_terms_[half], 0};
     if constexpr (core::HasOperand<Part>) {
-      cell.operand = operand_.read(part.operand, buffer, first_column, half, element);
+      cell.operand =
+          operand_.read(part.operand, buffer, first_column - first_covered_, half, element);
     }
     return cell;
   }
@@ -137,6 +163,7 @@ class AppliedPart {
   OperandReader<C, kColumns> operand_;
   core::RandomStream stream_ = {};
   int first_row_ = 0;
+  int first_covered_ = 0;  // the key of the operand's first column
   Scores inputs_;
   GradientWriter<C, kColumns> writer_;
 };
@@ -175,10 +202,13 @@ struct Variant : Applied... {
     return (Applied::gain(features) * ... * 1.0F);
   }
 
-  // Called once a row, after all its keys.
-  TILEWISE_INLINE static void complete(const core::Features& features, int batch, int head,
-                                       RowStatistics& row) {
-    (Applied::complete(features, batch, head, row), ...);
+  // Called once a row, after all its keys. Gives the factor that finishes its accumulated output.
+  TILEWISE_INLINE static float complete(const core::Features& features, int batch, int head,
+                                        RowStatistics& row) {
+    const float accumulated_max = row.max;
+    float factor = 1;
+    ((factor *= Applied::complete(features, batch, head, row)), ...);
+    return row.weight(accumulated_max) * factor;
   }
 
   TILEWISE_INLINE void begin_gradient(const Gradients& targets, const ThreadRows& rows) {

@@ -19,12 +19,15 @@ TILEWISE_INLINE void forward(const ForwardParameters& parameters) {
     ptx::fence_async_proxy();
   }
   __syncthreads();
-  if constexpr (C.output == OutputPath::Splits) {
+  if constexpr (C.paged) {
+    ptx::wait_for_previous_kernel();
+  }
+  if constexpr (C.paged || C.output == OutputPath::Splits) {
     ptx::allow_next_kernel();
   }
 
   constexpr bool kGathers = C.q_granule != tile::kByTma || C.kv_granule != tile::kByTma;
-  constexpr int kProducerRegisters = C.warpgroups == 3 ? 32 : kGathers ? 40 : 24;
+  constexpr int kProducerRegisters = C.warpgroups == 3 ? 32 : kGathers || C.paged ? 40 : 24;
   specialise_warps<C.warpgroups, kProducerRegisters>(
       [&](int warp) { ForwardProducer<C, Shared>(parameters, shared).run(warp); },
       [&](int warp) { ForwardConsumer<C, Variant, Shared>(parameters, shared, warp).run(); });

@@ -28,6 +28,11 @@ struct ForwardConfig {
   bool q_in_registers = false;
   bool takes_turns = false;
   bool skips_rescale = false;
+  bool paged = false;
+  core::Element page_type = core::Element::BFloat16;
+  int piece_rows = 0;  // that one TMA copy takes from a page
+  bool takes_tiles = true;
+  bool takes_shares = false;
 
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_rows() const {
     return warpgroups * tile::kWarpgroupRows;

@@ -127,7 +127,10 @@ class ForwardConsumer {
     walk_ = uniform_walk(work);
     tile_ = walk_.tiles.begin;
     softmax_ = {};
-    const tile::ThreadRows rows = rows_of(work);
+    tile::ThreadRows rows = rows_of(work);
+    if (C.takes_shares && work.first_place >= 0) {
+      align_with_members(rows, work.first_place);
+    }
     visible_[0] = problem_.band.keys(rows.sequence, rows.index[0]);
     visible_[1] = problem_.band.keys(rows.sequence, rows.index[1]);
     variant_.begin(problem_, rows);
@@ -146,7 +149,7 @@ class ForwardConsumer {
   TILEWISE_INLINE void end_work(const tile::OnlineSoftmax& softmax) {
     const Work& work = shared_.work.slots[slots_.stage()];
     const tile::RowStatistics statistics[2] = {softmax.statistics(0), softmax.statistics(1)};
-    write_rows<C, Variant>(parameters_, rows_of(work), work.split, statistics, output_,
+    write_rows<C, Variant>(parameters_, work, rows_of(work), statistics, output_,
                            shared_.per_warp[warp_]);
     __syncwarp();
     slots_.release();
@@ -154,6 +157,17 @@ class ForwardConsumer {
 
   [[nodiscard]] TILEWISE_INLINE tile::ThreadRows rows_of(const Work& work) const {
     return thread_rows(work, warp_, C.packs_heads ? parameters_.schedule.pack : 1);
+  }
+
+  // Puts each row on its own sequence's diagonal, which lies past the shared prefix.
+  TILEWISE_INLINE void align_with_members(tile::ThreadRows& rows, int first_place) const {
+    const core::Batch& batch = problem_.batch;
+    rows.sequence.queries = 0;
+#pragma unroll
+    for (int& index : rows.index) {
+      const int member = problem_.shared_prefixes.member(first_place + index, batch.sequences);
+      index = batch.sequence(member).keys - 1 - rows.sequence.keys;
+    }
   }
 
   TILEWISE_INLINE core::u8* operand_buffer() { return shared_.per_warp[warp_] + C.scratch_bytes(); }

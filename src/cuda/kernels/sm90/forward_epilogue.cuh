@@ -1,10 +1,8 @@
 // Normalises a warpgroup's finished rows and writes them out.
 #pragma once
 
+#include "cuda/kernels/results.cuh"
 #include "cuda/kernels/sm90/forward_shared.cuh"
-#include "cuda/kernels/statistics.cuh"
-#include "cuda/tile/store.cuh"
-#include "cuda/tile/variant.cuh"
 
 namespace tilewise::kernels::sm90 {
 
@@ -26,38 +24,25 @@ TILEWISE_INLINE void write_split_row(const ForwardParameters& parameters, const 
 }
 
 template <ForwardConfig C, class Variant>
-TILEWISE_INLINE void write_whole_row(const core::AttentionProblem& problem, const RowPlace& at,
-                                     bool exists, const tile::RowStatistics& statistics,
-                                     tile::Accumulator<C.value_dim>& output, int half,
-                                     core::u8* scratch) {
-  tile::RowStatistics complete = statistics;
-  Variant::complete(problem.features, at.batch, at.head, complete);
-  const float weight = complete.weight(statistics.max) * Variant::gain(problem.features);
-#pragma unroll
-  for (int element = 0; element < output.kPerRow; ++element) {
-    output.at(half, element) *= weight;
-  }
-  tile::store_row<C.type, C.output == OutputPath::Vectors, C.scratch_bytes()>(
-      output, half, problem.out.at<core::u16>(at.batch, at.head, at.row),
-      exists ? problem.value_dim : 0, problem.out.column_stride, scratch);
-  if (exists && ptx::lane() % 4 == 0) {
-    write_statistics(problem, at, complete);
-  }
-}
-
-template <ForwardConfig C, class Variant>
-TILEWISE_INLINE void write_rows(const ForwardParameters& parameters, const tile::ThreadRows& rows,
-                                int split, const tile::RowStatistics (&statistics)[2],
+TILEWISE_INLINE void write_rows(const ForwardParameters& parameters, const Work& work,
+                                const tile::ThreadRows& rows,
+                                const tile::RowStatistics (&statistics)[2],
                                 tile::Accumulator<C.value_dim>& output, core::u8* scratch) {
   output.clear_rows({statistics[0].sum == 0, statistics[1].sum == 0});
+  const int split = work.split;
+  const int slot = C.takes_shares ? ptx::uniform(work.slot) : Part::kFinal;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const RowPlace at = {rows.batch, rows.head[half], rows.sequence.q_start + rows.index[half]};
     if constexpr (C.output == OutputPath::Splits) {
-      write_split_row(parameters, at, rows.exists[half], split, statistics[half], output, half);
+      write_split_row(parameters, place_of(rows, half), rows.exists[half], split, statistics[half],
+                      output, half);
+    } else if (slot == Part::kFinal) {
+      write_whole_row<C.type, Variant, C.output == OutputPath::Vectors, C.scratch_bytes()>(
+          parameters.problem, rows, half, statistics[half], output, scratch);
     } else {
-      write_whole_row<C, Variant>(parameters.problem, at, rows.exists[half], statistics[half],
-                                  output, half, scratch);
+      write_partial_row(parameters.partials, parameters.problem.heads,
+                        slot - work.first_row / parameters.schedule.pack, rows, half,
+                        statistics[half], output);
     }
   }
 }

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "cuda/kernels/sm90/forward_shared.cuh"
+#include "cuda/kernels/sm90/forward_work.cuh"
 #include "cuda/tile/loaders.cuh"
+#include "cuda/tile/paged_keys.cuh"
 
 namespace tilewise::kernels::sm90 {
 
@@ -27,20 +29,9 @@ class ForwardProducer {
   using u32 = core::u32;
 
   TILEWISE_INLINE void claim_work_and_load_keys() {
-    const Schedule& schedule = parameters_.schedule;
     WorkCursor slots(shared_.work.barriers);
     tile::Cursor<C.stages> stages(shared_.k_barriers);
-    for_each_claimed(schedule.items(), parameters_.claimed_items, [&](u32 item) {
-      Work work;
-      if (!schedule.locate<Side::Queries>(problem_, item, C.tile_rows(), work)) {
-        return;
-      }
-      work.walk = schedule.walk<Side::Queries>(problem_.band, work, C.tile_rows(), C.tile_columns);
-      if (work.walk.tiles.size() == 0) {
-        // One tile of no keys spares the consumers a special case.
-        work.sequence.keys = 0;
-        work.walk = {{0, 1}, {}};
-      }
+    for_each_forward_work<C>(parameters_, [&](const Work& work) {
       announce(shared_.work, slots, work);
       load_key_tiles(work, stages, shared_.k, parameters_.k_map, problem_.k, problem_.head_dim);
     });
@@ -60,6 +51,46 @@ class ForwardProducer {
 
   template <class Tile>
   TILEWISE_INLINE void load_key_tiles(const Work& work, tile::Cursor<C.stages>& stages, Tile* tiles,
+                                      const TensorMap& map, const core::Strided& tensor,
+                                      int columns) {
+    if constexpr (C.paged) {
+      load_from_pages(work, stages, tiles, map, tensor, columns);
+    } else {
+      load_from_rows(work, stages, tiles, map, tensor, columns);
+    }
+  }
+
+  template <class Tile>
+  TILEWISE_INLINE void load_from_pages(const Work& work, tile::Cursor<C.stages>& stages,
+                                       Tile* tiles, const TensorMap& map, const core::Strided& pool,
+                                       int columns) {
+    const core::Pages& pages = problem_.pages;
+    const auto keys = tile::PagedKeys::of(problem_.band, work.sequence, work.batch,
+                                          work.head / problem_.group_size());
+    const int end = work.walk.tiles.end * C.tile_columns;
+#pragma unroll 1
+    for (int first = work.walk.tiles.begin * C.tile_columns; first < end;
+         first += C.tile_columns, stages.advance()) {
+      if constexpr (C.kv_granule == tile::kByTma) {
+        const int key = first + ptx::lane() % (C.tile_columns / C.piece_rows) * C.piece_rows;
+        const core::Slot slot = pages.checked(keys.look_up(pages, key, C.piece_rows));
+        stages.wait_until_empty();
+        tile::load_pieces_with_tma<C.piece_rows>(tiles[stages.stage()], &map, pool, keys.head, slot,
+                                                 keys.seen.end - key, stages.filled());
+      } else {
+        const auto row_address = [&](int row) {
+          return keys.template row<tile::Stored<C.page_type>>(
+              pool, pages.checked(keys.look_up(pages, first + row)));
+        };
+        stages.wait_until_empty();
+        tile::gather<C.kv_granule, C.page_type>(tiles[stages.stage()], pool, columns, row_address,
+                                                stages.filled());
+      }
+    }
+  }
+
+  template <class Tile>
+  TILEWISE_INLINE void load_from_rows(const Work& work, tile::Cursor<C.stages>& stages, Tile* tiles,
                                       const TensorMap& map, const core::Strided& tensor,
                                       int columns) {
     const int batch = work.batch;
@@ -117,15 +148,25 @@ class ForwardProducer {
       static_assert(!C.packs_heads);
       tile::load_with_tma(shared_.q[group], &parameters_.q_map, problem_.q, rows, filled);
     } else {
-      const core::Strided& q = problem_.q;
-      const auto* start = q.at<const core::u16>(work.batch, work.head, work.sequence.q_start);
       const u32 first = rows.first - work.sequence.q_start;
       const auto row_address = [&](int row) {
-        return start + q.index(0, (first + row) % pack(), (first + row) / pack());
+        return row < rows.count ? query_address(work, first + row) : nullptr;
       };
-      tile::gather<C.q_granule>(shared_.q[group], q, rows.count, problem_.head_dim, row_address,
-                                filled);
+      tile::gather<C.q_granule, C.type>(shared_.q[group], problem_.q, problem_.head_dim,
+                                        row_address, filled);
     }
+  }
+
+  [[nodiscard]] TILEWISE_INLINE const core::u16* query_address(const Work& work, u32 row) const {
+    const int head = work.head + static_cast<int>(row % pack());
+    const auto query = static_cast<int>(row / pack());
+    if (C.takes_shares && work.first_place >= 0) {
+      const core::Batch& batch = problem_.batch;
+      const int member = problem_.shared_prefixes.member(work.first_place + query, batch.sequences);
+      const core::Sequence own = batch.sequence(member);
+      return own.queries > 0 ? problem_.q.at<const core::u16>(member, head, own.q_start) : nullptr;
+    }
+    return problem_.q.at<const core::u16>(work.batch, head, work.sequence.q_start + query);
   }
 
   const ForwardParameters& parameters_;

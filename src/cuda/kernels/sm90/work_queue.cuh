@@ -58,16 +58,8 @@ TILEWISE_INLINE core::TileWalk uniform_walk(const Work& work) {
 
 // `warp` counts among the consumers.
 TILEWISE_INLINE tile::ThreadRows thread_rows(const Work& work, int warp, core::u32 pack = 1) {
-  tile::ThreadRows rows = {work.batch, work.sequence};
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = work.first_row + warp * tile::kWarpRows + tile::fragment_row(ptx::lane(), half);
-    const core::u32 nearest = min(row, work.rows - 1);
-    rows.exists[half] = row < work.rows;
-    rows.head[half] = work.head + static_cast<int>(nearest % pack);
-    rows.index[half] = static_cast<int>(nearest / pack);
-  }
-  return rows;
+  return tile::ThreadRows::of(work.batch, work.sequence, work.head,
+                              work.first_row + warp * tile::kWarpRows, work.rows, pack);
 }
 
 // The producers hand most of their registers to the consumers. A lone consumer has enough.

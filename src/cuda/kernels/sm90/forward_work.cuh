@@ -1,0 +1,83 @@
+// The work of one block of the forward kernel: its share of the keys of the short paged sequences,
+// and then whole tiles of rows for as long as any are left.
+#pragma once
+
+#include "cuda/kernels/parameters.hpp"
+#include "cuda/kernels/share_search.cuh"
+#include "cuda/kernels/sm90/forward_config.hpp"
+#include "cuda/kernels/sm90/work_queue.cuh"
+
+namespace tilewise::kernels::sm90 {
+
+template <ForwardConfig C, class Handler>
+TILEWISE_INLINE void for_each_shared_part(const ForwardParameters& parameters,
+                                          const Handler& handle) {
+  const core::AttentionProblem& problem = parameters.problem;
+  const ShareSchedule& schedule = parameters.shares;
+  const int pack = parameters.schedule.pack;
+  const core::u32 workers = schedule.teams * problem.kv_heads;
+#pragma unroll 1
+  for (core::u32 worker = blockIdx.x; worker < workers; worker += gridDim.x) {
+    const int head = static_cast<int>(worker % problem.kv_heads) * pack;
+    for_each_part_of_team<C.tile_columns>(
+        problem, parameters.routes, schedule, static_cast<int>(worker / problem.kv_heads),
+        [&](const Job& job, const Part& part) {
+          if (part.is_first && head == 0) {
+            list_parts(problem, parameters.partials, job, part);
+          }
+          const int first = part.row_tile * schedule.tile_queries;
+          Work work = {.sequence = job.sequence,
+                       .walk = part.walk,
+                       .batch = job.batch,
+                       .head = head,
+                       .first_row = first * pack,
+                       .rows = min(first + schedule.tile_queries, job.sequence.queries) * pack,
+                       .slot = part.slot,
+                       .first_place = job.first_place};
+          if (job.row_tiles > 1 && !job.is_prefix()) {
+            work.walk = parameters.schedule
+                            .walk<Side::Queries>(problem.band, work, C.tile_rows(), C.tile_columns)
+                            .within(part.walk.tiles);
+          }
+          handle(work);
+        });
+  }
+}
+
+template <ForwardConfig C, class Handler>
+TILEWISE_INLINE void for_each_whole_tile(const ForwardParameters& parameters,
+                                         const Handler& handle) {
+  const core::AttentionProblem& problem = parameters.problem;
+  const Schedule& schedule = parameters.schedule;
+  for_each_claimed(schedule.items(), parameters.claimed_items, [&](core::u32 item) {
+    Work work;
+    if (!schedule.locate<Side::Queries>(problem, item, C.tile_rows(), work) ||
+        (C.paged && work.place == work.batch &&
+         parameters.routes.of(work.sequence) != Route::Tiles)) {
+      return;
+    }
+    work.walk = schedule.walk<Side::Queries>(problem.band, work, C.tile_rows(), C.tile_columns);
+    handle(work);
+  });
+}
+
+template <ForwardConfig C, class Handler>
+TILEWISE_INLINE void for_each_forward_work(const ForwardParameters& parameters,
+                                           const Handler& handle) {
+  const auto with_a_tile = [&](Work work) {
+    if (work.walk.tiles.size() == 0) {
+      // One tile of no keys spares the consumers a special case.
+      work.sequence.keys = 0;
+      work.walk = {{0, 1}, {}};
+    }
+    handle(work);
+  };
+  if constexpr (C.takes_shares) {
+    for_each_shared_part<C>(parameters, with_a_tile);
+  }
+  if constexpr (C.takes_tiles) {
+    for_each_whole_tile<C>(parameters, with_a_tile);
+  }
+}
+
+}  // namespace tilewise::kernels::sm90

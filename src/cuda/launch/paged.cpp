@@ -1,0 +1,120 @@
+#include "cuda/backend.hpp"
+#include "cuda/launch/devices.hpp"
+#include "cuda/launch/forward_launch.hpp"
+#include "cuda/launch/loaded_kernels.hpp"
+
+namespace tilewise::cuda {
+namespace {
+
+using core::i64;
+
+// Where each array of the partial rows starts in the workspace, after the counter.
+struct WorkspaceLayout {
+  std::size_t own = kCounterBytes;
+  std::size_t prefix = own;
+  std::size_t outputs = own;
+  std::size_t statistics = own;
+  std::size_t end = own;
+
+  WorkspaceLayout() = default;
+
+  WorkspaceLayout(const core::AttentionProblem& problem, const kernels::PartialRows& sizes) {
+    const std::size_t lists = sizes.slots > 0 ? problem.batch.sequences : 0;
+    const std::size_t rows = static_cast<std::size_t>(sizes.slots) * problem.heads;
+    prefix = own + lists * sizes.row_tiles * sizeof(kernels::PartSlots);
+    outputs = prefix + lists * sizeof(kernels::PartSlots);
+    statistics = outputs + rows * sizes.width * sizeof(float);
+    end = statistics + rows * 2 * sizeof(float);
+  }
+
+  [[nodiscard]] kernels::PartialRows within(void* workspace, kernels::PartialRows sizes) const {
+    auto* bytes = static_cast<std::byte*>(workspace);
+    sizes.own = reinterpret_cast<kernels::PartSlots*>(bytes + own);
+    sizes.prefix = reinterpret_cast<kernels::PartSlots*>(bytes + prefix);
+    sizes.outputs = reinterpret_cast<float*>(bytes + outputs);
+    sizes.statistics = reinterpret_cast<float*>(bytes + statistics);
+    return sizes;
+  }
+};
+
+}  // namespace
+
+struct PagedPlan::State {
+  const Gpu* gpu = nullptr;
+  int device = 0;
+  PagedChoice choice;
+  std::uint64_t addresses = 0;
+  WorkspaceLayout workspace;
+  const Kernel* forward = nullptr;
+  const Kernel* decode = nullptr;
+  const Kernel* join = nullptr;
+};
+
+PagedPlan::PagedPlan(const core::AttentionProblem& problem, int device) {
+  auto state = std::make_shared<State>();
+  const Gpu& gpu = supported_gpu(device);
+  state->gpu = &gpu;
+  state->device = device;
+  state->choice = choose_paged(problem, hardware_of(gpu), problem::Overrides::from_environment());
+  const PagedChoice& choice = state->choice;
+  state->addresses = forward_addresses(problem);
+  state->workspace = {problem, choice.partials};
+  if (choice.forward) {
+    state->forward = &loaded_kernel(gpu, choice.forward->kernel);
+  }
+  if (choice.decode) {
+    state->decode = &loaded_kernel(gpu, *choice.decode);
+  }
+  if (choice.partials.slots > 0) {
+    state->join = &loaded_kernel(gpu, join_entry(problem));
+  }
+  state_ = std::move(state);
+}
+
+std::size_t PagedPlan::workspace_bytes() const { return state_->workspace.end; }
+
+void PagedPlan::run(core::AttentionProblem problem, const Execution& execution) const {
+  const std::shared_ptr<const State> chosen =
+      forward_addresses(problem) == state_->addresses
+          ? state_
+          : within_workspace(PagedPlan(problem, state_->device), execution).state_;
+  const State& state = *chosen;
+  const PagedChoice& choice = state.choice;
+  if (!choice.forward_shares.takes_prefixes) {
+    problem.shared_prefixes = {};
+  }
+  const kernels::PartialRows partials =
+      state.workspace.within(execution.workspace, choice.partials);
+
+  const ContextScope context(*state.gpu);
+  if (choice.forward) {
+    kernels::ForwardParameters parameters = {};
+    parameters.problem = problem;
+    parameters.routes = choice.routes;
+    parameters.shares = choice.forward_shares;
+    parameters.partials = partials;
+    launch_forward(*state.forward, *choice.forward, parameters, execution);
+  }
+  if (choice.decode) {
+    const kernels::DecodeParameters parameters = {
+        problem,  choice.routes,        choice.decode_shares,
+        partials, problem.group_size(), choice.forward.has_value()};
+    state.decode->launch({.blocks = choice.decode_blocks,
+                          .threads = static_cast<unsigned>(choice.decode->config.threads()),
+                          .stream = execution.stream,
+                          .overlaps_previous = true},
+                         &parameters);
+  }
+  if (state.join != nullptr) {
+    const kernels::JoinParameters parameters = {problem, choice.routes, choice.join, partials};
+    const i64 warps = i64{problem.batch.sequences} * problem.heads * choice.join.queries_at_a_time *
+                      choice.join.stretches(problem);
+    state.join->launch({.blocks = blocks_for_rows(*state.gpu, warps),
+                        .threads = kernels::kRowKernelThreads,
+                        .stream = execution.stream,
+                        .overlaps_previous = true},
+                       &parameters);
+  }
+}
+
+}  // namespace tilewise::cuda

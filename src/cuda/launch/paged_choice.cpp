@@ -1,0 +1,187 @@
+#include "cuda/launch/paged_choice.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "cuda/launch/row_map.hpp"
+
+namespace tilewise::cuda {
+namespace {
+
+using core::ceil_div;
+using core::i64;
+using kernels::Route;
+
+constexpr int kTileRows = 2 * tile::kWarpgroupRows;
+
+bool may_share(const core::AttentionProblem& problem, const problem::Overrides& forced) {
+  const i64 group = problem.group_size();
+  const i64 most_queries = std::max(problem.batch.q_rows, problem.batch.sequences);
+  return !problem.batch_invariant && group <= kTileRows &&
+         group * most_queries <= core::kMaxLength && forced.flag("shared_rows", true);
+}
+
+// A sequence with few tiles of rows cannot fill the GPU unless its keys are cut.
+int most_shared_tiles(const core::AttentionProblem& problem, const Hardware& hardware) {
+  const int filling_half = std::clamp(hardware.multiprocessors / 2 / problem.kv_heads, 1, 16);
+  const bool has_enough_sequences =
+      !problem.batch.packed() &&
+      i64{problem.batch.sequences} * problem.kv_heads >= i64{2} * hardware.multiprocessors;
+  return has_enough_sequences ? 1 : filling_half;
+}
+
+// An unpacked batch takes one route, which is known here.
+kernels::Routes choose_routes(const core::AttentionProblem& problem, const Hardware& hardware,
+                              const problem::Overrides& forced) {
+  const int group = problem.group_size();
+  const int decode_rows = std::min(forced.find("decode_rows").value_or(16), tile::kWarpRows);
+  const int decode = problem.batch_invariant ? 0 : decode_rows / group;
+  const int shares =
+      may_share(problem, forced) ? most_shared_tiles(problem, hardware) * (kTileRows / group) : 0;
+  return {.decode_queries = std::min(decode, problem.batch.q_rows),
+          .shares_queries = std::min(std::max(shares, decode), problem.batch.q_rows)};
+}
+
+bool may_take(Route route, const kernels::Routes& routes, const core::Batch& batch) {
+  if (!batch.packed()) {
+    return routes.of({.queries = batch.q_rows}) == route;
+  }
+  // Rows past the last offset are written as tiles.
+  return route == Route::Decode   ? routes.decode_queries > 0
+         : route == Route::Shares ? routes.shares_queries > routes.decode_queries
+                                  : true;
+}
+
+int choose_teams(const core::AttentionProblem& problem, i64 workers, i64 most_tiles, int step_keys,
+                 const problem::Overrides& forced) {
+  const i64 most_steps = ceil_div(problem.batch.k_rows, step_keys) + 1;
+  const i64 teams =
+      std::min(workers / problem.kv_heads, std::min(most_tiles, workers) * most_steps);
+  return std::clamp(forced.find("teams").value_or(static_cast<int>(teams)), 1, 1 << 16);
+}
+
+bool is_plain(const core::AttentionProblem& problem) {
+  const core::Batch& batch = problem.batch;
+  return !batch.packed() && batch.key_starts.data == nullptr && !problem.shared_prefixes.given() &&
+         !batch.key_lengths.wide && !problem.pages.table.entries.wide;
+}
+
+DecodeKernel choose_decode_kernel(const core::AttentionProblem& problem,
+                                  const problem::Overrides& forced) {
+  const int block_columns = 32 / core::size_of(problem.k.type);
+  DecodeKernel kernel = {
+      {.type = problem.q.type,
+       .page_type = problem.k.type,
+       .head_dim = core::round_up(problem.head_dim, block_columns),
+       .value_dim = core::round_up(problem.value_dim, block_columns),
+       .tile_columns = 16,
+       .granule = gather_granule({problem.k, problem.v}),
+       .whole_vectors = has_whole_vectors(problem.q, problem.head_dim) &&
+                        has_whole_vectors(problem.out, problem.value_dim) &&
+                        (problem.head_dim | problem.value_dim) % (block_columns / 2) == 0 &&
+                        !forced.flag("gather", false),
+       .plain = is_plain(problem),
+       .scales_first = needs_scaling_first(problem)},
+      choose_parts(problem, true, false)};
+  kernels::DecodeConfig& config = kernel.config;
+  const int step_keys = forced.find("step_keys").value_or(config.stage_bytes() <= 4096 ? 32 : 16);
+  config.tile_columns = step_keys > 16 ? 32 : 16;
+  const int buffers = kernels::sm90::kSharedMemoryBytes / config.stage_bytes();
+  config.warps = std::clamp(forced.find("warps").value_or(buffers >= 16 ? 8 : 4), 1, buffers / 2);
+  config.stages = std::clamp(forced.find("stages").value_or(3), 2, buffers / config.warps);
+  return kernel;
+}
+
+void add_decode(PagedChoice& choice, const core::AttentionProblem& problem,
+                const Hardware& hardware, const problem::Overrides& forced) {
+  const kernels::DecodeConfig& config =
+      choice.decode.emplace(choose_decode_kernel(problem, forced)).config;
+  const int teams = choose_teams(problem, i64{hardware.multiprocessors} * config.warps,
+                                 problem.batch.sequences, config.tile_columns, forced);
+  const int queries = choice.routes.decode_queries;
+  // A part's result should be small beside the keys and values that it stands for.
+  choice.decode_shares = {
+      .route = Route::Decode,
+      .teams = teams,
+      .fewest_steps =
+          forced.find("fewest_steps").value_or(ceil_div(queries * problem.group_size(), 4)),
+      .tile_queries = queries,
+      .first_slot = choice.partials.slots};
+  choice.decode_blocks = std::min<i64>(ceil_div<i64>(i64{teams} * problem.kv_heads, config.warps),
+                                       hardware.multiprocessors);
+  choice.partials.slots += choice.decode_shares.slots();
+  choice.partials.width = config.value_dim;
+  choice.routes.prefix_unit = std::lcm(choice.routes.prefix_unit, config.tile_columns);
+}
+
+void add_forward_shares(PagedChoice& choice, ForwardChoice& forward, bool takes_prefixes,
+                        const core::AttentionProblem& problem, const Hardware& hardware,
+                        const problem::Overrides& forced) {
+  const kernels::sm90::ForwardConfig& config = forward.kernel.config;
+  const int tile_queries = config.tile_rows() / problem.group_size();
+  const int prefix_slots = takes_prefixes ? 2 * problem.batch.sequences : 0;
+  choice.partials.row_tiles = ceil_div(choice.routes.shares_queries, tile_queries);
+  const int teams = choose_teams(problem, hardware.multiprocessors,
+                                 i64{problem.batch.sequences} * choice.partials.row_tiles,
+                                 config.tile_columns, forced);
+  choice.forward_shares = {.route = Route::Shares,
+                           .takes_prefixes = takes_prefixes,
+                           .teams = teams,
+                           .fewest_steps = 2,
+                           .tile_queries = tile_queries,
+                           .first_slot = prefix_slots};
+  const auto workers = std::min<i64>(i64{teams} * problem.kv_heads, hardware.multiprocessors);
+  forward.grid.blocks = std::max(forward.grid.blocks, static_cast<unsigned>(workers));
+  choice.partials.slots = prefix_slots + choice.forward_shares.slots();
+  choice.partials.width = config.value_dim;
+  choice.routes.prefix_unit = config.tile_columns;
+}
+
+// Few rows have many parts each, so they are spread over more warps.
+kernels::JoinSchedule choose_join(const PagedChoice& choice, const core::AttentionProblem& problem,
+                                  const Hardware& hardware, const problem::Overrides& forced) {
+  const core::Batch& batch = problem.batch;
+  const int queries = static_cast<int>(typical_extent(batch).queries);
+  kernels::JoinSchedule join = {
+      .tile_queries = choice.forward_shares.tile_queries,
+      .queries_at_a_time = batch.packed() ? std::min(queries, 8) : queries,
+      .part_lanes = static_cast<int>(
+          std::bit_ceil(static_cast<unsigned>(std::min(ceil_div(problem.value_dim, 4), 32))))};
+  const i64 rows = i64{batch.sequences} * problem.heads * join.queries_at_a_time;
+  const i64 warps = i64{forced.find("join_warps").value_or(16)} * hardware.multiprocessors;
+  while (join.part_lanes > 2 && 2 * rows * join.stretches(problem) <= warps) {
+    join.part_lanes /= 2;
+  }
+  return join;
+}
+
+}  // namespace
+
+PagedChoice choose_paged(const core::AttentionProblem& problem, const Hardware& hardware,
+                         const problem::Overrides& forced) {
+  const core::Batch& batch = problem.batch;
+  PagedChoice choice;
+  choice.routes = choose_routes(problem, hardware, forced);
+  const bool takes_prefixes = problem.shared_prefixes.given() && may_share(problem, forced) &&
+                              (batch.packed() || batch.q_rows == 1);
+  const int shared_queries =
+      std::max(may_take(Route::Shares, choice.routes, batch) ? choice.routes.shares_queries : 0,
+               takes_prefixes ? batch.sequences : 0);
+  const ForwardDuties duties = {.takes_tiles = may_take(Route::Tiles, choice.routes, batch),
+                                .shared_queries = shared_queries};
+  if (duties.takes_tiles || shared_queries > 0) {
+    ForwardChoice& forward =
+        choice.forward.emplace(choose_forward(problem, hardware, forced, duties));
+    if (shared_queries > 0) {
+      add_forward_shares(choice, forward, takes_prefixes, problem, hardware, forced);
+    }
+  }
+  if (may_take(Route::Decode, choice.routes, batch)) {
+    add_decode(choice, problem, hardware, forced);
+  }
+  choice.join = choose_join(choice, problem, hardware, forced);
+  return choice;
+}
+
+}  // namespace tilewise::cuda

@@ -1,0 +1,30 @@
+// Chooses the kernels of a paged call from its shapes: its lengths are known only to the GPU.
+#pragma once
+
+#include <optional>
+
+#include "cuda/kernels/decode_config.hpp"
+#include "cuda/kernels/parameters.hpp"
+#include "cuda/launch/forward_choice.hpp"
+
+namespace tilewise::cuda {
+
+using DecodeKernel = KernelChoice<kernels::DecodeConfig>;
+
+// In the order of their launches. A kernel that no sequence can need is left out.
+struct PagedChoice {
+  kernels::Routes routes;
+  std::optional<ForwardChoice> forward;
+  kernels::ShareSchedule forward_shares;
+  std::optional<DecodeKernel> decode;
+  kernels::ShareSchedule decode_shares;
+  unsigned decode_blocks = 0;
+  kernels::PartialRows partials;  // only its sizes; it has no slots if nothing is to be joined
+  kernels::JoinSchedule join;
+};
+
+// Addresses affect only how the kernels load and store, never the workspace they need.
+PagedChoice choose_paged(const core::AttentionProblem& problem, const Hardware& hardware,
+                         const problem::Overrides& forced);
+
+}  // namespace tilewise::cuda
