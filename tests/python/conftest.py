@@ -4,7 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-pytest.register_assert_rewrite("oracle", "gradient_oracle", "inputs", "models", "training")
+pytest.register_assert_rewrite(
+    "oracle", "gradient_oracle", "inputs", "paged_inputs", "models", "training"
+)
 
 import paths  # noqa: E402
 from inputs import Maker  # noqa: E402
@@ -92,3 +94,5 @@ each = _each_fixture(paths.CPU_PATHS + paths.GPU_PATHS)
 path = _path_fixture(paths.CPU_PATHS + paths.GPU_PATHS)
 each_backward = _each_fixture(paths.BACKWARD_PATHS)
 backward_path = _path_fixture(paths.BACKWARD_PATHS)
+each_paged = _each_fixture(paths.PAGED_PATHS)
+paged_path = _path_fixture(paths.PAGED_PATHS)

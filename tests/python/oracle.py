@@ -136,3 +136,22 @@ class Expectation:
         assert not out[(self.lse == -math.inf).transpose(-1, -2)].any()
         if lse is not None:
             assert_lse_within_rule(lse, self.lse, self.standard_lse)
+
+
+# An error norm over a handful of numbers is mostly luck, so a small case is drawn many times.
+ENOUGH_ROWS = 64
+
+
+def check_enough_rows(draw):
+    """`draw` makes one call on new values, and returns (out, lse, Expectation)."""
+    outs, lses, rows = [], [], 0
+    while rows < ENOUGH_ROWS:
+        out, lse, expected = draw()
+        assert out.dtype == expected.standard_out.dtype
+        assert not out[(expected.lse == -math.inf).mT].any()
+        outs.append((out, expected.out, expected.standard_out))
+        lses.append((lse, expected.lse, expected.standard_lse))
+        # A row that sees no key adds no evidence, and some cases have no other rows.
+        rows += max(expected.out.any(dim=-1).sum().item(), 8 * (not expected.out.any()))
+    assert_within_rule(*map(torch.stack, zip(*outs, strict=True)))
+    assert_lse_within_rule(*map(torch.stack, zip(*lses, strict=True)))

@@ -16,6 +16,7 @@ class Path:
     device: str
     force: str = ""
     instruction_set: str = ""
+    splitter: str = "splits"  # the setting that says into how many shares keys are cut
 
     @property
     def dtypes(self):
@@ -26,7 +27,8 @@ class Path:
     def forced(self, splits=None):
         force = [entry for entry in self.force.split(",") if entry]
         if splits is not None:
-            force = [entry for entry in force if "splits" not in entry] + [f"splits={splits}"]
+            force = [entry for entry in force if self.splitter not in entry]
+            force.append(f"{self.splitter}={splits}")
         settings = {"TILEWISE_FORCE": ",".join(force), "TILEWISE_CPU_ISA": self.instruction_set}
         with mock.patch.dict(os.environ, settings):
             for name, value in settings.items():
@@ -78,6 +80,11 @@ BACKWARD_GPU_PATHS = [
     ]
 ]
 BACKWARD_PATHS = BACKWARD_CPU_PATHS + BACKWARD_GPU_PATHS
+PAGED_GPU_PATHS = [
+    Path("cuda", force, splitter="teams")
+    for force in ["", "decode_rows=0", "decode_rows=0,shared_rows=0", "gather=1", "teams=3"]
+]
+PAGED_PATHS = CPU_PATHS + PAGED_GPU_PATHS
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -1,7 +1,5 @@
 """Seeded random combinations of shapes, layouts and options, against the oracle."""
 
-import math
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,27 +11,16 @@ import tilewise
 from inputs import Maker
 from random_calls import FEATURES, Family, build, cases, families
 
-# An error norm over a handful of numbers is mostly luck, so a small case is drawn many times.
-ENOUGH_ROWS = 64
-
 
 def check(case, device):
     make = Maker(device, case.family.dtype, seed=case.seed)
-    outs, lses, rows = [], [], 0
-    for _ in range(ENOUGH_ROWS):
+
+    def draw():
         tensors, options = build(case, make)
         out, lse = tilewise.attention(*tensors, return_lse=True, **options)
-        expected = oracle.Expectation(*tensors, **options)
-        assert out.dtype == case.family.dtype
-        assert not out[(expected.lse == -math.inf).mT].any()
-        outs.append((out, expected.out, expected.standard_out))
-        lses.append((lse, expected.lse, expected.standard_lse))
-        # A row that sees no key adds no evidence, and some cases have no other rows.
-        rows += max(expected.out.any(dim=-1).sum().item(), 8 * (not expected.out.any()))
-        if rows >= ENOUGH_ROWS:
-            break
-    oracle.assert_within_rule(*map(torch.stack, zip(*outs, strict=True)))
-    oracle.assert_lse_within_rule(*map(torch.stack, zip(*lses, strict=True)))
+        return out, lse, oracle.Expectation(*tensors, **options)
+
+    oracle.check_enough_rows(draw)
 
 
 @pytest.mark.parametrize(
