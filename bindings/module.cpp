@@ -24,6 +24,7 @@ NB_MODULE(_core, module) {
   module.attr("__version__") = TILEWISE_VERSION;
   tilewise::bindings::bind_attention(module);
   tilewise::bindings::bind_paged(module);
+  tilewise::bindings::bind_paged_cache(module);
   tilewise::bindings::bind_merge(module);
   tilewise::bindings::bind_diagnostics(module);
 }

@@ -93,7 +93,7 @@ class PagedStep {
 
  private:
   friend class PagedKVCache;
-  struct State;
+  class State;
   explicit PagedStep(std::shared_ptr<State> state);
   std::shared_ptr<State> state_;
 };
@@ -101,7 +101,7 @@ class PagedStep {
 /// Keys and values of many sequences, for all layers, in pages that equal prefixes share.
 ///
 /// Copies are one cache. Any thread may call it and its steps; calls take turns. On a GPU, all its
-/// work must go to one stream, or be ordered by the caller. A call that throws changes nothing.
+/// work must go to one stream, or be ordered by the caller. A call that is refused changes nothing.
 class PagedKVCache {
  public:
   /// The bytes of one page, with its keys and values in all layers.

@@ -2,10 +2,14 @@
 
 from tilewise import _nvrtc, flash_attn
 from tilewise._api import attention, merge, scaled_dot_product_attention
-from tilewise._core import __version__
+from tilewise._core import PoolFullError, UnknownSequenceError, __version__
 from tilewise._paged import append_kv, paged_attention
+from tilewise._paged_cache import PagedKVCache
 
 __all__ = [
+    "PagedKVCache",
+    "PoolFullError",
+    "UnknownSequenceError",
     "__version__",
     "append_kv",
     "attention",

@@ -86,6 +86,31 @@ class AppendInputs(NamedTuple):
     q: Any = None
 
 
+class CacheOptions(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    page_size: int
+    sample: Any  # of the pages' type, on their device
+    window: int | None
+    k_scale: Any
+    v_scale: Any
+    batch_invariant: bool
+
+
+class StepInputs(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    rotary_cos: Any = None
+    rotary_sin: Any = None
+    positions: Any = None
+    alibi_slopes: Any = None
+    sinks: Any = None
+    tree_mask: Any = None
+
+
 class ArrayLibrary(NamedTuple):
     array_type: type
     # DLPack's table of C functions; None for arrays that offer the buffer protocol.

@@ -6,11 +6,13 @@ from typing import Any, final
 from tilewise._call import (
     AppendInputs,
     ArrayLibrary,
+    CacheOptions,
     Gradients,
     Inputs,
     Options,
     PagedInputs,
     PagedOptions,
+    StepInputs,
 )
 
 __version__: str
@@ -46,6 +48,58 @@ def append(
     library: ArrayLibrary, inputs: AppendInputs, interleaved: bool, queries_advance: bool, /
 ) -> Any: ...
 def call_count() -> int: ...
+
+class PoolFullError(RuntimeError): ...
+class UnknownSequenceError(ValueError): ...
+
+@final
+class PagedStep:
+    def attention(
+        self,
+        library: ArrayLibrary,
+        layer: int,
+        inputs: StepInputs,
+        scoring: PagedOptions,
+        window: int | None,
+        interleaved: bool,
+        value_dim: int,
+        wants_lse: bool,
+        /,
+    ) -> tuple[Any, Any]: ...
+    def write(self, library: ArrayLibrary, layer: int, k: Any, v: Any, /) -> None: ...
+    def commit(self) -> None: ...
+
+@final
+class PagedKVCache:
+    def __init__(
+        self, library: ArrayLibrary, options: CacheOptions, address: int, size: int, /
+    ) -> None: ...
+    @staticmethod
+    def page_bytes(library: ArrayLibrary, options: CacheOptions, /) -> int: ...
+    def add(self, tokens: Sequence[int], namespace: str, /) -> int: ...
+    def fork(self, sequence: int, /) -> int: ...
+    def truncate(self, sequence: int, length: int, /) -> None: ...
+    def free(self, sequence: int, /) -> None: ...
+    def length(self, sequence: int, /) -> int: ...
+    def block_table(self, sequence: int, /) -> list[int]: ...
+    def stats(self) -> tuple[int, ...]: ...
+    def fits(self, sequences: Any, tokens: Any, counts: Any, /) -> bool: ...
+    def append(
+        self, library: ArrayLibrary, pool: Any, sequences: Any, tokens: Any, counts: Any, /
+    ) -> tuple[PagedStep, Any, int]: ...
+    def refill(
+        self, library: ArrayLibrary, step: PagedStep, sequences: Any, tokens: Any, counts: Any, /
+    ) -> None: ...
+    def fixed_step(
+        self,
+        library: ArrayLibrary,
+        pool: Any,
+        sequences: int,
+        max_length: int,
+        tokens: int,
+        shared_prefixes: bool,
+        /,
+    ) -> tuple[PagedStep, Any, int]: ...
 
 @final
 class Component:

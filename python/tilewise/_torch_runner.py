@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -90,7 +90,7 @@ def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
     return out, lse
 
 
-def _refuse_gradients(call: PagedInputs | AppendInputs, out: object = None) -> None:
+def refuse_gradients(call: NamedTuple, out: object = None) -> None:
     if not _needs_gradient((*call, out)):
         return
     names = (*call._fields, "out")
@@ -104,7 +104,7 @@ def _refuse_gradients(call: PagedInputs | AppendInputs, out: object = None) -> N
 def paged_attention(
     inputs: PagedInputs, options: PagedOptions, wants_lse: bool, out: Any
 ) -> tuple[Any, Any]:
-    _refuse_gradients(inputs, out)
+    refuse_gradients(inputs, out)
     if type(options.causal) is not bool:
         _refuse_misplaced_masks(None, options.causal)
     if autograd.is_eager(inputs.q):
@@ -114,13 +114,13 @@ def paged_attention(
 
 
 def check_paged_attention(inputs: PagedInputs, options: PagedOptions) -> None:
-    _refuse_gradients(inputs)
+    refuse_gradients(inputs)
     if autograd.is_eager(inputs.q):
         _torch.check_paged_attention(inputs, options)
 
 
 def append(inputs: AppendInputs, interleaved: bool, queries_advance: bool) -> Any:
-    _refuse_gradients(inputs)
+    refuse_gradients(inputs)
     if autograd.is_eager(inputs.k):
         return _torch.append(inputs, interleaved, queries_advance)
     _refuse_transforms()

@@ -3,6 +3,7 @@ target_sources(tilewise PRIVATE
   launch/append.cpp
   launch/backward.cpp
   launch/backward_choice.cpp
+  launch/copy_pages.cpp
   launch/devices.cpp
   launch/forward.cpp
   launch/forward_choice.cpp

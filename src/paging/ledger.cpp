@@ -199,13 +199,12 @@ void Ledger::commit(const Reservation& reservation) {
       index_.extend(sequence.cursor, tokens, sequence.pages[position / settings_.page_size]);
       rest = rest.subspan(tokens.size());
     }
-    sequence.reservation = 0;
     sequence.unwritten = 0;
     sequence.unindexed.clear();
   }
 }
 
-bool Ledger::is_pending(const Reservation& reservation) const {
+bool Ledger::is_current(const Reservation& reservation) const {
   return std::ranges::all_of(reservation.entries, [&](const Reservation::Entry& entry) {
     const auto found = sequences_.find(entry.sequence);
     return found != sequences_.end() && found->second.reservation == reservation.number;

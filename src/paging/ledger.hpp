@@ -10,6 +10,7 @@
 
 #include <tilewise/sequences.hpp>
 
+#include "core/page_copy.hpp"
 #include "paging/page_pool.hpp"
 #include "paging/prefix_index.hpp"
 
@@ -22,14 +23,10 @@ struct Settings {
   bool constant_hash = false;               // for tests: every key of the index collides
 };
 
-// The first `slots` slots of a page. No page is both a source and a destination in one append.
-struct PageCopy {
-  int from = 0;
-  int to = 0;
-  int slots = 0;
-};
+using core::PageCopy;
 
-// The outcome of an append. The copies must be made before anything else is written to the pool.
+// The outcome of an append. The copies must be made before anything else is written to the pool; no
+// page is both a source and a destination.
 struct Reservation {
   struct Entry {
     SequenceId sequence = {};
@@ -77,8 +74,8 @@ class Ledger {
   // The reserved slots have been written, so their tokens can be found. Skips sequences that were
   // freed or truncated since.
   void commit(const Reservation& reservation);
-  // Whether every sequence still waits for this reservation's commit.
-  [[nodiscard]] bool is_pending(const Reservation& reservation) const;
+  // Whether none of its sequences has been appended to, truncated or freed since.
+  [[nodiscard]] bool is_current(const Reservation& reservation) const;
   // Rises with each add, fork, truncate, free and append.
   [[nodiscard]] std::uint64_t changes() const { return changes_; }
 
@@ -95,7 +92,7 @@ class Ledger {
     int length = 0;
     PrefixIndex::Cursor cursor = nullptr;  // after its last token that can be found
 
-    std::uint64_t reservation = 0;  // the one that it waits for, if any
+    std::uint64_t reservation = 0;  // its latest, unless it was truncated since
     int unwritten = 0;
     std::vector<Token> unindexed = {};  // those of the unwritten tokens that a commit will index
     mutable std::uint64_t last_batch = 0;

@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite(
-    "oracle", "gradient_oracle", "inputs", "paged_inputs", "models", "training"
+    "oracle", "gradient_oracle", "inputs", "paged_inputs", "mirrored_cache", "models", "training"
 )
 
 import paths  # noqa: E402

@@ -1,4 +1,4 @@
-target_sources(tilewise PRIVATE driver.cpp gpu.cpp kernel.cpp tensor_map.cpp)
+target_sources(tilewise PRIVATE driver.cpp gpu.cpp kernel.cpp tensor_map.cpp upload.cpp)
 
 include(${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake)
 set(sources ${PROJECT_SOURCE_DIR}/src)

@@ -14,9 +14,13 @@ using Context = void*;
 using Module = void*;
 using Function = void*;
 using Stream = void*;
+using Event = void*;
 
 inline constexpr Result kSuccess = 0;
 inline constexpr Result kNoDevice = 100;
+inline constexpr Result kNotReady = 600;
+
+inline constexpr unsigned kEventWithoutTiming = 2;
 
 enum class DeviceAttribute : unsigned {
   Multiprocessors = 16,
@@ -27,6 +31,8 @@ enum class DeviceAttribute : unsigned {
 };
 enum class FunctionAttribute : unsigned { MaxDynamicSharedBytes = 8 };
 enum class CaptureMode : unsigned { Global = 0, Relaxed = 2 };
+enum class CaptureStatus : unsigned { None = 0, Active = 1 };
+enum class MemoryType : unsigned { Host = 1, Device = 2 };
 enum class LaunchAttributeId : unsigned { Ignore = 0, OverlapsPrevious = 6 };
 
 enum class TensorElement : unsigned { U8 = 0, U16 = 1, U32 = 2, U64 = 4 };
@@ -47,6 +53,23 @@ struct LaunchConfig {
   Stream stream;
   LaunchAttribute* attributes;
   unsigned attribute_count;
+};
+
+struct Copy2D {
+  struct Side {
+    std::size_t first_byte = 0;
+    std::size_t first_row = 0;
+    MemoryType type = MemoryType::Host;
+    void* host = nullptr;
+    DeviceAddress device = 0;
+    void* array = nullptr;
+    std::size_t pitch = 0;
+  };
+
+  Side from;
+  Side to;
+  std::size_t row_bytes = 0;
+  std::size_t rows = 0;
 };
 
 // X(name, parameters...); each returns a Result.
@@ -70,6 +93,13 @@ struct LaunchConfig {
   X(cuLaunchKernelEx, const LaunchConfig*, Function, void** parameters, void** extra)        \
   X(cuMemsetD32Async, DeviceAddress, unsigned value, std::size_t count, Stream)              \
   X(cuMemcpyDtoHAsync_v2, void* host, DeviceAddress, std::size_t bytes, Stream)              \
+  X(cuMemcpyHtoDAsync_v2, DeviceAddress, const void* host, std::size_t bytes, Stream)        \
+  X(cuMemcpy2DAsync_v2, const Copy2D*, Stream)                                               \
+  X(cuMemHostAlloc, void** host, std::size_t bytes, unsigned flags)                          \
+  X(cuEventCreate, Event*, unsigned flags)                                                   \
+  X(cuEventRecord, Event, Stream)                                                            \
+  X(cuEventQuery, Event)                                                                     \
+  X(cuStreamIsCapturing, Stream, CaptureStatus*)                                             \
   X(cuStreamSynchronize, Stream)                                                             \
   X(cuTensorMapEncodeTiled, void* map, TensorElement, std::uint32_t rank, void* address,     \
     const std::uint64_t* sizes, const std::uint64_t* stride_bytes, const std::uint32_t* box, \

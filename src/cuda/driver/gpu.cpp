@@ -113,6 +113,12 @@ void fill_words(void* address, unsigned value, std::size_t count, void* stream) 
         "cuMemsetD32Async");
 }
 
+bool is_capturing(void* stream) {
+  api::CaptureStatus status = api::CaptureStatus::None;
+  check(driver().cuStreamIsCapturing(stream, &status), "cuStreamIsCapturing");
+  return status != api::CaptureStatus::None;
+}
+
 void copy_to_host(void* host, const void* device, std::size_t bytes, void* stream) {
   if (bytes == 0) {
     return;

@@ -80,6 +80,9 @@ class Kernel {
 // Sets `count` 32-bit words, in stream order.
 void fill_words(void* address, unsigned value, std::size_t count, void* stream);
 
+// Whether work given to the stream is recorded in a graph, and not run.
+bool is_capturing(void* stream);
+
 // Waits for the stream.
 void copy_to_host(void* host, const void* device, std::size_t bytes, void* stream);
 

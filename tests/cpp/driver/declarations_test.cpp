@@ -70,6 +70,11 @@ TEST(Declarations, Constants) {
   EXPECT_SAME_VALUE(jit::api::kSuccess, NVRTC_SUCCESS);
   EXPECT_SAME_VALUE(api::kSuccess, CUDA_SUCCESS);
   EXPECT_SAME_VALUE(api::kNoDevice, CUDA_ERROR_NO_DEVICE);
+  EXPECT_SAME_VALUE(api::kNotReady, CUDA_ERROR_NOT_READY);
+  EXPECT_SAME_VALUE(api::kEventWithoutTiming, CU_EVENT_DISABLE_TIMING);
+  EXPECT_SAME_VALUE(api::CaptureStatus::None, CU_STREAM_CAPTURE_STATUS_NONE);
+  EXPECT_SAME_VALUE(api::MemoryType::Host, CU_MEMORYTYPE_HOST);
+  EXPECT_SAME_VALUE(api::MemoryType::Device, CU_MEMORYTYPE_DEVICE);
   EXPECT_SAME_VALUE(Multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   EXPECT_SAME_VALUE(L2Bytes, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE);
   EXPECT_SAME_VALUE(CapabilityMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
@@ -103,6 +108,15 @@ TEST(Declarations, Layouts) {
   EXPECT_EQ(offsetof(api::LaunchConfig, stream), offsetof(CUlaunchConfig, hStream));
   EXPECT_EQ(offsetof(api::LaunchConfig, attributes), offsetof(CUlaunchConfig, attrs));
   EXPECT_EQ(offsetof(api::LaunchConfig, attribute_count), offsetof(CUlaunchConfig, numAttrs));
+  EXPECT_EQ(sizeof(api::Copy2D), sizeof(CUDA_MEMCPY2D));
+  EXPECT_EQ(offsetof(api::Copy2D, from.type), offsetof(CUDA_MEMCPY2D, srcMemoryType));
+  EXPECT_EQ(offsetof(api::Copy2D, from.host), offsetof(CUDA_MEMCPY2D, srcHost));
+  EXPECT_EQ(offsetof(api::Copy2D, from.pitch), offsetof(CUDA_MEMCPY2D, srcPitch));
+  EXPECT_EQ(offsetof(api::Copy2D, to.type), offsetof(CUDA_MEMCPY2D, dstMemoryType));
+  EXPECT_EQ(offsetof(api::Copy2D, to.device), offsetof(CUDA_MEMCPY2D, dstDevice));
+  EXPECT_EQ(offsetof(api::Copy2D, to.pitch), offsetof(CUDA_MEMCPY2D, dstPitch));
+  EXPECT_EQ(offsetof(api::Copy2D, row_bytes), offsetof(CUDA_MEMCPY2D, WidthInBytes));
+  EXPECT_EQ(offsetof(api::Copy2D, rows), offsetof(CUDA_MEMCPY2D, Height));
 }
 
 }  // namespace

@@ -162,6 +162,39 @@ Result cuMemcpyDtoHAsync_v2(void* host, DeviceAddress address, std::size_t bytes
   return record_in_context(__func__);
 }
 
+Result cuMemcpyHtoDAsync_v2(DeviceAddress address, const void* host, std::size_t bytes,
+                            Stream /*stream*/) {
+  std::memcpy(std::bit_cast<void*>(address), host, bytes);
+  return record_in_context(__func__);
+}
+
+Result cuMemcpy2DAsync_v2(const Copy2D* copy, Stream /*stream*/) {
+  for (std::size_t row = 0; row < copy->rows; ++row) {
+    std::memcpy(std::bit_cast<char*>(copy->to.device) + (row * copy->to.pitch),
+                static_cast<char*>(copy->from.host) + (row * copy->from.pitch), copy->row_bytes);
+  }
+  return record_in_context(__func__);
+}
+
+Result cuMemHostAlloc(void** host, std::size_t bytes, unsigned /*flags*/) {
+  static std::vector<std::vector<char>> allocations;
+  *host = allocations.emplace_back(bytes).data();
+  return record_in_context(__func__);
+}
+
+Result cuEventCreate(Event* /*event*/, unsigned /*flags*/) { return record_in_context(__func__); }
+
+Result cuEventRecord(Event /*event*/, Stream /*stream*/) { return record_in_context(__func__); }
+
+Result cuEventQuery(Event /*event*/) {
+  return fake_driver().busy ? kNotReady : record_in_context(__func__);
+}
+
+Result cuStreamIsCapturing(Stream /*stream*/, CaptureStatus* status) {
+  *status = fake_driver().capturing ? CaptureStatus::Active : CaptureStatus::None;
+  return record_in_context(__func__);
+}
+
 Result cuStreamSynchronize(Stream /*stream*/) { return record_in_context(__func__); }
 
 Result cuTensorMapEncodeTiled(void* /*map*/, TensorElement element, std::uint32_t rank,

@@ -23,6 +23,7 @@ struct FakeDriver {
   std::string failing_call;  // it returns `failure`
   cuda::api::Result failure = kFakeFailure;
   bool capturing = false;  // loading a module then fails unless the thread's mode is relaxed
+  bool busy = false;       // no event has been reached
 
   std::vector<std::string> calls;
   std::vector<RecordedLaunch> launches;

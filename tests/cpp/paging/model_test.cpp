@@ -231,7 +231,7 @@ class Model {
   }
 
   void finish(const Reservation& reservation) {
-    const bool is_pending = ledger_.is_pending(reservation);
+    const bool is_current = ledger_.is_current(reservation);
     std::size_t waiting = 0;
     for (auto& [id, sequence] : sequences_) {
       if (sequence.reservation != reservation.number) {
@@ -245,7 +245,7 @@ class Model {
       Tokens& named = history_.emplace_back(sequence).tokens;
       named.erase(std::ranges::find_if(named, [](Token each) { return each < 0; }), named.end());
     }
-    EXPECT_EQ(is_pending, waiting == reservation.entries.size());
+    EXPECT_EQ(is_current, waiting == reservation.entries.size());
     ledger_.commit(reservation);
   }
 
