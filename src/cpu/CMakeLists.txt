@@ -3,7 +3,7 @@ target_link_libraries(tilewise PRIVATE OpenMP::OpenMP_CXX)
 target_sources(tilewise PRIVATE
   append.cpp
   backward.cpp backward_schedule.cpp built_sets.cpp forced.cpp forward.cpp instruction_set.cpp
-  merge.cpp part_gradient.cpp schedule.cpp threads.cpp)
+  jobs.cpp merge.cpp part_gradient.cpp schedule.cpp threads.cpp)
 
 # Builds kernel/ into the namespace tilewise::cpu::<name>, as the object library tilewise_<name>,
 # with the vectors of `base`. Further arguments are definitions.

@@ -12,28 +12,42 @@ inline constexpr int kCacheLine = 64;
 inline constexpr int kTileKeysStep = 64;
 inline constexpr int kMaxTileKeys = 256;
 
+// What holds for all blocks of a forward call.
 struct Tiling {
-  int block_rows = 0;   // a multiple of Kernels::panel_rows
-  int block_heads = 1;  // KV heads
-  int tile_keys = 0;    // a multiple of kTileKeysStep
-  int splits = 1;
-  bool narrow = true;  // whether sequences with few rows may take the narrow layout
+  int most_rows = 0;  // of all a block's KV heads, in whole panels
+  int most_tile_keys = 0;
+  bool narrow = true;  // whether few rows may take the narrow layout
 };
 
-// Consecutive rows of one sequence for some KV heads, and one share of their keys. With a group of
-// G query heads to a KV head, row r is query r / G of the group's head r % G.
-struct Block {
+// Rows that read the same keys. With G query heads to a KV head, row r is the group's head r % G,
+// and query r / G of the sequence or, with members, the one query of member r / G.
+struct Readers {
   int sequence = 0;
+  const int* members = nullptr;
+  core::Range keys;  // no row sees another
+};
+
+// Consecutive rows for some KV heads, and one part of their keys.
+struct Block {
+  Readers readers;
   core::Range kv_heads;
   core::i64 first_row = 0;
   int rows = 0;
-  int split = 0;
+  int tile_keys = 0;  // a multiple of kTileKeysStep
+  int part = 0;
+};
+
+// In how many parts each of a sequence's rows is computed. Several take a record each.
+struct RowParts {
+  core::i64 first_record = 0;
+  int count = 0;
 };
 
 struct ForwardCall {
   const core::AttentionProblem& problem;
   Tiling tiling;
-  void* partials = nullptr;  // when keys are split: one record for each row and split
+  const RowParts* parts = nullptr;  // by sequence
+  void* records = nullptr;
 };
 
 struct BackwardCall {
@@ -74,7 +88,7 @@ struct Kernels {
   std::size_t (*scratch_bytes)(const core::AttentionProblem& problem, const Tiling& tiling);
   std::size_t (*partial_record_bytes)(const core::AttentionProblem& problem);
   void (*attend)(const ForwardCall& call, const Block& block, void* scratch);
-  void (*join_splits)(const ForwardCall& call, const Block& block);
+  void (*join_parts)(const ForwardCall& call, const Block& block);
   // Rows are counted over (batch, row, head).
   void (*merge)(const core::MergeProblem& problem, const core::Partial* parts, int part_count,
                 core::i64 first_row, core::i64 end_row);

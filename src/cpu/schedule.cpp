@@ -1,7 +1,9 @@
 #include "cpu/schedule.hpp"
 
 #include <algorithm>
+#include <functional>
 
+#include "core/tile_walk.hpp"
 #include "cpu/forced.hpp"
 
 namespace tilewise::cpu {
@@ -18,54 +20,26 @@ constexpr int kBlockBytes = 768 << 10;
 constexpr int kMaxBlockPanels = 64;
 // Enough that the last block to finish leaves the other threads idle only briefly.
 constexpr int kBlocksPerThread = 6;
-// Keys are split until there are this many panels. It is not the thread count, which would then
-// change the bits of a result.
+// Keys are split until no panel has more than this share of the work. It is not the thread count,
+// which would then change the bits of a result.
 constexpr int kWantedPanels = 128;
 constexpr int kLeastSplitKeys = 1024;
 constexpr int kMaxSplits = 256;
 
-struct Extent {
-  i64 panels = 0;     // of all sequences and KV heads
-  i64 most_rows = 1;  // of one sequence and KV head
-  int most_keys = 0;  // that one sequence's queries see together
+// What TILEWISE_FORCE asks for.
+struct Forced {
+  std::optional<int> splits = forced("splits", {1, kMaxSplits});
+  std::optional<int> block_panels = forced("cpu_block_panels", {1, kMaxBlockPanels});
+  std::optional<int> tile_keys =
+      forced("cpu_tile_keys", {kTileKeysStep, kMaxTileKeys, kTileKeysStep});
 };
 
-i64 rows_of(const core::AttentionProblem& problem, const core::Sequence& sequence) {
-  return i64{sequence.queries} * problem.group_size();
+double panel_cost(const Job& job, int panel_rows) {
+  return cost_of(std::min<i64>(job.rows, panel_rows), job.keys);
 }
 
-Extent measure(const core::AttentionProblem& problem, int panel_rows) {
-  Extent extent;
-  for (int index = 0; index < problem.batch.sequences; ++index) {
-    const core::Sequence sequence = problem.batch.sequence(index);
-    if (sequence.queries == 0) {
-      continue;
-    }
-    const i64 rows = rows_of(problem, sequence);
-    extent.panels += ceil_div<i64>(rows, panel_rows) * problem.kv_heads;
-    extent.most_rows = std::max(extent.most_rows, rows);
-    extent.most_keys =
-        std::max(extent.most_keys, problem.band.keys(sequence, sequence.queries - 1).end -
-                                       problem.band.keys(sequence, 0).begin);
-  }
-  return extent;
-}
-
-int choose_splits(const Extent& extent) {
-  const i64 wanted = kWantedPanels / std::max<i64>(extent.panels, 1);
-  return static_cast<int>(
-      std::max<i64>(std::min<i64>(wanted, extent.most_keys / kLeastSplitKeys), 1));
-}
-
-int choose_block_panels(const core::AttentionProblem& problem, const Extent& extent, int panel_rows,
-                        int splits, int threads) {
-  const int scalar_bytes = std::max(core::size_of(problem.q.type), 4);
-  const int panel_bytes = (problem.head_dim + problem.value_dim) * scalar_bytes * panel_rows;
-  i64 most = std::min(kBlockBytes / panel_bytes, kMaxBlockPanels);
-  if (threads > 1) {
-    most = std::min(most, extent.panels * splits / (i64{threads} * kBlocksPerThread));
-  }
-  return static_cast<int>(std::max<i64>(most, 1));
+int whole_part(double value, int most) {
+  return static_cast<int>(std::max(std::min<double>(value, most), 1.0));
 }
 
 // Equal pieces, rather than full ones and a small rest.
@@ -73,53 +47,108 @@ int piece_size(i64 total, i64 most) {
   return static_cast<int>(ceil_div(total, ceil_div(total, most)));
 }
 
-Tiling choose_tiling(const core::AttentionProblem& problem, int panel_rows, int threads) {
-  const Extent extent = measure(problem, panel_rows);
-  const bool invariant = problem.batch_invariant;
-  const int splits = invariant ? 1 : forced_or("splits", {1, kMaxSplits}, choose_splits(extent));
-  const int panels = forced_or("cpu_block_panels", {1, kMaxBlockPanels},
-                               choose_block_panels(problem, extent, panel_rows, splits, threads));
-  const i64 head_panels = ceil_div<i64>(extent.most_rows, panel_rows);
-  return {.block_rows = piece_size(head_panels, panels) * panel_rows,
-          .block_heads = head_panels == 1 ? piece_size(problem.kv_heads, panels) : 1,
-          .tile_keys = forced_or("cpu_tile_keys", {kTileKeysStep, kMaxTileKeys, kTileKeysStep},
-                                 head_panels == 1 && !invariant ? kLonePanelTileKeys : kTileKeys),
-          .splits = splits,
-          // Backward must round each score as forward did, and has only the wide layout.
-          .narrow = forced_or("cpu_narrow", {0, 1}, 1) != 0 && problem.state.data == nullptr &&
-                    !invariant};
-}
-
 }  // namespace
 
-Schedule::Schedule(const core::AttentionProblem& problem, int panel_rows, int threads)
-    : problem_(problem), tiling_(choose_tiling(problem, panel_rows, threads)) {
-  blocks_before_.reserve(static_cast<std::size_t>(problem.batch.sequences) + 1);
+Schedule::Schedule(const core::AttentionProblem& problem, std::span<const Job> jobs, int panel_rows,
+                   int threads)
+    : problem_(problem), parts_(problem.batch.sequences) {
+  // Backward must round each score as forward did, and has only the wide layout. In FP64 the two
+  // layouts always round differently.
+  tiling_.narrow = forced_or("cpu_narrow", {0, 1}, 1) != 0 && problem.state.data == nullptr &&
+                   !(problem.batch_invariant && problem.q.type == core::Element::Float64);
+  cut_jobs(jobs, panel_rows, threads);
+  number_parts();
+  if (threads > 1) {
+    std::ranges::stable_sort(cuts_, std::greater{}, &Cut::block_cost);
+  }
+  blocks_before_.reserve(cuts_.size() + 1);
   blocks_before_.push_back(0);
-  for (int index = 0; index < problem.batch.sequences; ++index) {
-    const i64 rows = rows_of(problem, problem.batch.sequence(index));
+  for (const Cut& cut : cuts_) {
     blocks_before_.push_back(blocks_before_.back() +
-                             ceil_div<i64>(rows, tiling_.block_rows) *
-                                 ceil_div<i64>(problem.kv_heads, tiling_.block_heads));
+                             ceil_div<i64>(cut.job->rows, cut.block_rows) *
+                                 ceil_div(problem.kv_heads, cut.block_heads) * cut.splits);
+    tiling_.most_rows = std::max(tiling_.most_rows, cut.block_rows * cut.block_heads);
+    tiling_.most_tile_keys = std::max(tiling_.most_tile_keys, cut.tile_keys);
   }
 }
 
-Block Schedule::block(i64 index, int split) const {
+void Schedule::cut_jobs(std::span<const Job> jobs, int panel_rows, int threads) {
+  const Forced forced;
+  const int columns = problem_.head_dim + problem_.value_dim;
+  const int panel_bytes = columns * std::max(core::size_of(problem_.q.type), 4) * panel_rows;
+  const int most_panels = std::min(kBlockBytes / panel_bytes, kMaxBlockPanels);
+  double total = 0;
+  for (const Job& job : jobs) {
+    total += static_cast<double>(ceil_div<i64>(job.rows, panel_rows) * problem_.kv_heads) *
+             panel_cost(job, panel_rows);
+  }
+
+  cuts_.reserve(jobs.size());
+  for (const Job& job : jobs) {
+    const i64 head_panels = ceil_div<i64>(job.rows, panel_rows);
+    const double whole_cost = panel_cost(job, panel_rows);
+    Cut cut{.job = &job};
+    if (!problem_.batch_invariant) {
+      cut.splits = forced.splits.value_or(
+          whole_part(whole_cost * kWantedPanels / total, job.keys.size() / kLeastSplitKeys));
+    }
+    cut.tile_keys = forced.tile_keys.value_or(
+        head_panels == 1 || problem_.batch_invariant ? kLonePanelTileKeys : kTileKeys);
+    const int panels = forced.block_panels.value_or(whole_part(
+        threads == 1 ? most_panels : total * cut.splits / (whole_cost * threads * kBlocksPerThread),
+        most_panels));
+    const int head_share = piece_size(head_panels, panels);
+    cut.block_rows = head_share * panel_rows;
+    if (head_panels == 1) {
+      cut.block_heads = piece_size(problem_.kv_heads, panels);
+    }
+    cut.block_cost = whole_cost / cut.splits * head_share * cut.block_heads;
+    cuts_.push_back(cut);
+  }
+}
+
+// A member's parts are those of its group, and then its own.
+void Schedule::number_parts() {
+  for (Cut& cut : cuts_) {
+    const Job& job = *cut.job;
+    for (const int member : job.members) {
+      parts_[member].count = cut.splits;
+    }
+    if (job.members.empty()) {
+      RowParts& parts = parts_[job.sequence];
+      cut.first_part = parts.count;
+      parts = {record_count_, parts.count + cut.splits};
+      record_count_ += parts.count == 1 ? 0 : job.rows * problem_.kv_heads * parts.count;
+    }
+  }
+}
+
+Block Schedule::block(i64 index) const {
   const auto start = std::ranges::upper_bound(blocks_before_, index) - 1;
-  const auto sequence = static_cast<int>(start - blocks_before_.begin());
-  const i64 rows = rows_of(problem_, problem_.batch.sequence(sequence));
-  const i64 per_head = ceil_div<i64>(rows, tiling_.block_rows);
-  const i64 within = index - *start;
+  const Cut& cut = cuts_[start - blocks_before_.begin()];
+  const Job& job = *cut.job;
+  const auto split = static_cast<int>((index - *start) % cut.splits);
+  const i64 within = (index - *start) / cut.splits;
+  const i64 per_head = ceil_div<i64>(job.rows, cut.block_rows);
   // A head's blocks go together, so its keys stay cached, and backwards, so that causal work ends
   // with its shortest blocks.
-  const i64 first_row = (per_head - 1 - within % per_head) * tiling_.block_rows;
-  const i64 first_head = within / per_head * tiling_.block_heads;
-  const i64 end_head = std::min<i64>(first_head + tiling_.block_heads, problem_.kv_heads);
-  return {.sequence = sequence,
+  const i64 first_row = (per_head - 1 - within % per_head) * cut.block_rows;
+  const i64 first_head = within / per_head * cut.block_heads;
+  const i64 end_head = std::min<i64>(first_head + cut.block_heads, problem_.kv_heads);
+  // Splits share out the whole job's tiles, so that a row's shares are the same in any block.
+  const core::Range tiles =
+      core::walk_between(job.keys, job.keys, cut.tile_keys).split(split, cut.splits).tiles;
+  const auto key_at = [&](int tile) {
+    return core::clamped(tile * cut.tile_keys, job.keys.begin, job.keys.end);
+  };
+  return {.readers = {.sequence = job.sequence,
+                      .members = job.members.empty() ? nullptr : job.members.data(),
+                      .keys = {key_at(tiles.begin), key_at(tiles.end)}},
           .kv_heads = {static_cast<int>(first_head), static_cast<int>(end_head)},
           .first_row = first_row,
-          .rows = static_cast<int>(std::min<i64>(rows - first_row, tiling_.block_rows)),
-          .split = split};
+          .rows = static_cast<int>(std::min<i64>(job.rows - first_row, cut.block_rows)),
+          .tile_keys = cut.tile_keys,
+          .part = cut.first_part + split};
 }
 
 }  // namespace tilewise::cpu

@@ -26,11 +26,11 @@ struct Float32 {
 
 struct Float8E4M3 {
   using Stored = u8;
-  // Moved into an FP16's place, the bits mean 256 times less. Only NaN's carry into the exponent.
+  // Moved into an FP16's place, the bits mean 256 times less. The sign's copy in the exponent's top
+  // bit is cleared by a sum that only NaN's bits carry into.
   TILEWISE_INLINE static Floats widen(Address from) {
-    const auto bits = __builtin_convertvector(load_as<Vector<u8, kColumnStep>>(from), Halves);
-    const Halves size = (bits & 0x7f) << 7;
-    return from_float16(size | ((size + 0x80) & 0x4000) | (bits & 0x80) << 8) * 256;
+    const Halves bits = extend_signed(load_as<Bytes>(from)) << 7;
+    return from_float16(bits ^ ((bits + 0x80) & 0x4000)) * 256;
   }
 };
 

@@ -14,6 +14,7 @@ namespace tilewise::cpu::TILEWISE_ISA {
 using Floats = Vector<float>;
 using Words = Vector<u32>;
 using Halves = Vector<u16, kLanes<float>>;
+using Bytes = Vector<signed char, kLanes<float>>;
 
 #if TILEWISE_VECTOR_BYTES == 64
 
@@ -89,6 +90,16 @@ TILEWISE_INLINE Halves to_float16(Floats values) {
 }
 
 #endif
+
+TILEWISE_INLINE Halves extend_signed(Bytes bytes) {
+#if TILEWISE_VECTOR_BYTES == 64
+  return bit_cast<Halves>(_mm256_cvtepi8_epi16(bit_cast<__m128i>(bytes)));
+#elif TILEWISE_VECTOR_BYTES == 32
+  return bit_cast<Halves>(_mm_cvtepi8_epi16(__m128i{bit_cast<i64>(bytes), 0}));
+#else
+  return __builtin_convertvector(bytes, Halves);
+#endif
+}
 
 TILEWISE_INLINE Floats from_bfloat16(Halves bits) { return bit_cast<Floats>(extend(bits) << 16); }
 

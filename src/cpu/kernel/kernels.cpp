@@ -1,9 +1,8 @@
 // This instruction set's entry points.
 #include "cpu/kernel/backward/kernels.hpp"
-#include "cpu/kernel/forward.hpp"
 #include "cpu/kernel/merge.hpp"
-#include "cpu/kernel/narrow.hpp"
-#include "cpu/kernel/wide.hpp"
+#include "cpu/kernel/narrow_forward.hpp"
+#include "cpu/kernel/wide_forward.hpp"
 
 #ifdef TILEWISE_BF16_DOT
 #include "cpu/kernel/bf16_pairs.hpp"
@@ -23,35 +22,36 @@ template <class Scalar>
 void attend(const ForwardCall& call, const Block& block, void* memory) {
   Arena arena(memory);
   const Scratch<Scalar> scratch(call.problem, call.tiling, arena);
-  // Only a whole sequence goes narrow, so that block sizes do not decide how a row is summed.
-  if (call.tiling.narrow && block.first_row == 0 && block.rows <= NarrowLayout<Scalar>::kMaxRows) {
-    return BlockForward<NarrowLayout<Scalar>>(call, block, scratch).run();
+  // Only a whole job goes narrow, so that block sizes do not decide how a row is summed.
+  if (call.tiling.narrow && block.first_row == 0 && block.rows <= kMaxNarrowRows<Scalar>) {
+    return NarrowForward<Scalar>(call, block, scratch).run();
   }
 #ifdef TILEWISE_BF16_DOT
   if constexpr (std::is_same_v<Scalar, float>) {
-    if (call.problem.k.type == core::Element::BFloat16) {
-      return BlockForward<WideLayout<Bf16Pairs>>(call, block, scratch).run();
+    if (call.problem.k.type == core::Element::BFloat16 && !call.problem.batch_invariant) {
+      return WideForward<Bf16Pairs>(call, block, scratch).run();
     }
   }
 #endif
-  BlockForward<WideLayout<Unpacked<Scalar>>>(call, block, scratch).run();
+  WideForward<Unpacked<Scalar>>(call, block, scratch).run();
 }
 
 template <class Scalar>
-void join_splits(const ForwardCall& call, const Block& block) {
+void join_parts(const ForwardCall& call, const Block& block) {
   const Variant<Scalar> variant(call.problem.features);
-  const Results<Scalar> results(call, block, variant);
+  const Results<Scalar> results(call, variant);
   for (int kv_head = block.kv_heads.begin; kv_head < block.kv_heads.end; ++kv_head) {
-    for (int row = 0; row < block.rows; ++row) {
-      results.join_splits(place_of(call.problem, kv_head, block.first_row + row));
+    RowCursor cursor(call.problem, block.readers, kv_head, block.first_row);
+    for (int row = 0; row < block.rows; ++row, cursor.advance()) {
+      results.join_parts(cursor.place());
     }
   }
 }
 
 template <class Scalar>
 constexpr Kernels kKernels{
-    kPanelRows<Scalar>,  scratch_bytes<Scalar>, Results<Scalar>::record_bytes, attend<Scalar>,
-    join_splits<Scalar>, merge<Scalar>,         &Backward<Scalar>::kKernels};
+    kPanelRows<Scalar>, scratch_bytes<Scalar>, Results<Scalar>::record_bytes, attend<Scalar>,
+    join_parts<Scalar>, merge<Scalar>,         &Backward<Scalar>::kKernels};
 
 }  // namespace
 

@@ -12,10 +12,8 @@ struct KeyTile {
   Range keys;
   Address k[kMaxTileKeys];  // null for a key that must not be read
   Address v[kMaxTileKeys];
-  int located;  // how many keys have an address
   Scalar* k_copy;
   Scalar* v_copy;
-  bool in_place;  // the layout made no copies
 
   [[nodiscard]] RowList key_rows(const core::AttentionProblem& problem, Range part) const {
     return {problem.k, k + (part.begin - keys.begin), part.size(), problem.head_dim};
@@ -37,7 +35,6 @@ void locate_keys(const core::AttentionProblem& problem, int batch, const core::S
   for (int at = 0; at < keys.size(); ++at) {
     tile.k[at] = tile.v[at] = nullptr;
   }
-  tile.located = 0;
   for (int key = greater(keys.begin, wanted.begin), count = 0; key < end; key += count) {
     const int row = sequence.k_start + key;
     const core::Slot slot =
@@ -53,7 +50,6 @@ void locate_keys(const core::AttentionProblem& problem, int batch, const core::S
     if (slot.exists()) {
       locate(problem.k, tile.k);
       locate(problem.v, tile.v);
-      tile.located += count;
     }
   }
 }

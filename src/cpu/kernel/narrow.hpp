@@ -3,188 +3,167 @@
 #pragma once
 
 #include "cpu/kernel/codecs.hpp"
-#include "cpu/kernel/prefetcher.hpp"
-#include "cpu/kernel/scale.hpp"
-#include "cpu/kernel/scratch.hpp"
+#include "cpu/kernel/panel.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
-template <class ScalarType>
-class NarrowLayout {
+template <class Scalar>
+inline constexpr int kMaxNarrowRows = kLanes<Scalar> / 2;
+
+// Keys or values are taken in runs of this many.
+inline constexpr int kRunKeys = 16;
+
+// A product with one run. Each load from `rows` comes with a prefetch of the same columns of
+// `ahead`, so that memory is asked for at just the rate at which it is used.
+template <class Scalar>
+struct RunProduct {
+  const Address* rows;
+  const Address* ahead;
+  int columns;  // whole vectors
+  Scalar* scores;
+  Scalar* panel_rows;  // the queries, or the sums of values
+};
+
+template <class Scalar>
+struct NarrowKernels {
+  // scores = factor * rows x queries
+  void (*score)(const RunProduct<Scalar>& run, Scalar factor);
+  // sums += scores x rows
+  void (*accumulate)(const RunProduct<Scalar>& run);
+  bool unzips;  // the columns of queries and sums are then in Unzipped's order
+};
+
+// A reader gives the vectors of a row, kStep of them from neighbouring columns.
+template <class Codec>
+struct InOrder {
+  static constexpr int kStep = 1;
+  static constexpr i64 kSize = sizeof(typename Codec::Stored);
+  TILEWISE_INLINE static Floats read(Address row, int vector) {
+    return Codec::widen(row + vector * kSize * kLanes<float>);
+  }
+};
+
+template <class Scalar>
+struct Unconverted {
+  static constexpr int kStep = 1;
+  static constexpr i64 kSize = sizeof(Scalar);
+  TILEWISE_INLINE static Vector<Scalar> read(Address row, int vector) {
+    return load_as<Vector<Scalar>>(row + vector * sizeof(Vector<Scalar>));
+  }
+};
+
+// BF16's even columns and then its odd ones, which take one instruction each rather than two.
+struct Unzipped {
+  static constexpr int kStep = 2;
+  static constexpr i64 kSize = sizeof(u16);
+  TILEWISE_INLINE static Floats read(Address row, int vector) {
+    const auto pairs = load_as<Words>(row + vector / 2 * sizeof(Words));
+    return bit_cast<Floats>(vector % 2 == 0 ? pairs << 16 : pairs & 0xffff0000);
+  }
+};
+
+template <class Scalar, class Reader, int Width>
+class NarrowProducts {
  public:
-  using Scalar = ScalarType;
-  static constexpr int kMaxRows = kLanes<Scalar> / 2;
-
-  NarrowLayout(const core::AttentionProblem& problem, const Scratch<Scalar>& scratch)
-      : problem_(problem), scratch_(scratch), scale_(problem.scale) {}
-
-  static int width_for(int rows) {
-    int width = 1;
-    while (width < rows) {
-      width *= 2;
-    }
-    return width;
-  }
-
-  static int key_step(const Panel<Scalar>& panel) { return kLineStep * panel.keys_per_line; }
-
-  [[nodiscard]] int prefetch_steps(const Panel<Scalar>& panel, int keys) const {
-    return keys / panel.keys_per_line +
-           keys / kLineStep *
-               (padded(problem_.value_dim) / (vectors_for(panel.width) * kLanes<Scalar>));
-  }
-
-  void load_queries(const RowList& rows, const PanelState<Scalar>& state) const {
-    read_rows(rows, state.queries, padded(rows.columns));
-    scale_.apply_to_queries(state.queries, padded(rows.columns) * rows.count);
-  }
-
-  // A block has one narrow panel to a KV head, so `part` is always the whole tile.
-  void load_keys(KeyTile<Scalar>& tile, Range part) const {
-    const RowList keys = tile.key_rows(problem_, part);
-    const RowList values = tile.value_rows(problem_, part);
-    tile.in_place = tile.located == part.size() && whole_vectors(keys) && whole_vectors(values);
-    if (!tile.in_place) {
-      copy_and_redirect(keys, tile.k_copy, scratch_.key_stride, tile.k);
-      copy_and_redirect(values, tile.v_copy, scratch_.value_stride, tile.v);
-    }
-  }
-
-  void score(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
-             const ScoreTile<Scalar>& tile, Scalar* max, Prefetcher& prefetcher) const {
-    specialised(source, tile.panel, [&]<class Codec>(Codec /*codec*/, auto width) {
-      score<Codec, width()>(state, source.k + (tile.first_key - source.keys.begin), tile, max,
-                            prefetcher);
-    });
-  }
-
-  void accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
-                  const ScoreTile<Scalar>& weights, const Scalar* rescale,
-                  Prefetcher& prefetcher) const {
-    const Address* values = source.v + (weights.first_key - source.keys.begin);
-    specialised(source, weights.panel, [&]<class Codec>(Codec /*codec*/, auto width) {
-      constexpr int kVectors = vectors_for(width());
-      const int columns = padded(problem_.value_dim);
-      int column = 0;
-      for (; column + kVectors * kLanes<Scalar> <= columns; column += kVectors * kLanes<Scalar>) {
-        accumulate<Codec, width(), kVectors>(state, values, weights, rescale, column, prefetcher);
-      }
-      for (; column < columns; column += kLanes<Scalar>) {
-        accumulate<Codec, width(), 1>(state, values, weights, rescale, column, prefetcher);
-      }
-    });
-  }
-
-  [[nodiscard]] const Scalar* output_rows(const PanelState<Scalar>& state,
-                                          int /*first_row*/) const {
-    return state.outputs;
-  }
-
- private:
-  struct Unconverted {
-    using Stored = Scalar;
-    TILEWISE_INLINE static Vector<Scalar> widen(Address from) {
-      return load_as<Vector<Scalar>>(from);
-    }
-  };
-
-  // How many vectors of each output row are summed at once.
-  static constexpr int vectors_for(int width) { return lesser(4, kRegisters / 2 / width); }
-
-  static bool whole_vectors(const RowList& rows) {
-    return rows.tensor.type != core::Element::Float8E4M3 && rows.tensor.column_stride == 1 &&
-           rows.columns % kColumnStep == 0;
-  }
-
-  static void copy_and_redirect(const RowList& rows, Scalar* copy, int stride, Address* addresses) {
-    read_rows(rows, copy, stride);
-    for (int row = 0; row < rows.count; ++row) {
-      addresses[row] = reinterpret_cast<Address>(copy + row * stride);
-    }
-  }
-
-  // Calls function(codec, width) with both as types.
-  template <int Width = kMaxRows, class Function>
-  TILEWISE_INLINE void specialised(const KeyTile<Scalar>& source, const Panel<Scalar>& panel,
-                                   const Function& function) const {
-    if constexpr (Width > 1) {
-      if (panel.width < Width) {
-        return specialised<Width / 2>(source, panel, function);
-      }
-    }
-    constexpr std::integral_constant<int, Width> kWidth;
-    if constexpr (std::is_same_v<Scalar, float>) {
-      if (source.in_place && problem_.k.type == core::Element::BFloat16) {
-        return function(BFloat16{}, kWidth);
-      }
-      if (source.in_place && problem_.k.type == core::Element::Float16) {
-        return function(Float16{}, kWidth);
-      }
-    }
-    function(Unconverted{}, kWidth);
-  }
-
-  template <class Codec>
-  TILEWISE_INLINE static Vector<Scalar> read(Address row, i64 column) {
-    return Codec::widen(row + column * sizeof(typename Codec::Stored));
-  }
-
-  template <class Codec, int Width>
-  [[gnu::noinline]] void score(const PanelState<Scalar>& state, const Address* keys,
-                               const ScoreTile<Scalar>& tile, Scalar* max,
-                               Prefetcher& prefetcher) const {
+  static void score(const RunProduct<Scalar>& run, Scalar factor) {
     constexpr int kKeys = kLanes<Scalar> / Width;
-    const i64 columns = padded(problem_.head_dim);
-    Vector<Scalar> greatest = splat(-Math<Scalar>::kInfinity);
-    for (int first = 0; first < tile.keys; first += kKeys) {
-      prefetcher.step();
+    const i64 columns = run.columns;
+    const Scalar* const queries = run.panel_rows;
+    for (int first = 0; first < kRunKeys; first += kKeys) {
       Vector<Scalar> sums[kLanes<Scalar>];
       clear(sums);
       i64 column = 0;
       do {
         TILEWISE_UNROLL
-        for (int lane = 0; lane < kLanes<Scalar>; ++lane) {
-          sums[lane] += read<Codec>(keys[first + lane / Width], column) *
-                        load(state.queries + lane % Width * columns + column);
+        for (int at = 0; at < Reader::kStep * kLanes<Scalar>; ++at) {
+          const int vector = at / kLanes<Scalar>;
+          const int lane = at % kLanes<Scalar>;
+          const int key = first + lane / Width;
+          if (vector == 0 && lane % Width == 0) {
+            __builtin_prefetch(run.ahead[key] + column * kSize);
+          }
+          sums[lane] += Reader::read(run.rows[key] + column * kSize, vector) *
+                        load(queries + lane % Width * columns + column + vector * kLanes<Scalar>);
         }
-        column += kLanes<Scalar>;
+        column += kStepColumns;
       } while (column != columns);
-      const Vector<Scalar> scores = sum_each(sums) * scale_.after_product;
-      store(tile.scores + first * Width, scores);
-      greatest = Math<Scalar>::max(greatest, scores);
+      store(run.scores + first * Width, sum_each(sums) * factor);
     }
-    store(max, greatest);
   }
 
-  template <class Codec, int Width, int Vectors>
-  [[gnu::noinline]] void accumulate(const PanelState<Scalar>& state, const Address* values,
-                                    const ScoreTile<Scalar>& weights, const Scalar* rescale,
-                                    int column, Prefetcher& prefetcher) const {
+  static void accumulate(const RunProduct<Scalar>& run) {
+    constexpr int kVectors = lesser(4, kRegisters / 2 / Width);
+    int column = 0;
+    for (; column + kVectors * kLanes<Scalar> <= run.columns; column += kVectors * kLanes<Scalar>) {
+      accumulate_columns<kVectors>(run, column);
+    }
+    for (; column < run.columns; column += kStepColumns) {
+      accumulate_columns<Reader::kStep>(run, column);
+    }
+  }
+
+ private:
+  static constexpr i64 kSize = Reader::kSize;
+  static constexpr int kStepColumns = Reader::kStep * kLanes<Scalar>;
+
+  template <int Vectors>
+  TILEWISE_INLINE static void accumulate_columns(const RunProduct<Scalar>& run, i64 column) {
+    const auto sum_at = [first = run.panel_rows + column, columns = i64{run.columns}](int at)
+                            TILEWISE_INLINE_LAMBDA {
+                              return first + at % Width * columns + at / Width * kLanes<Scalar>;
+                            };
     Vector<Scalar> sums[Width * Vectors];
-    clear(sums);
-    const Scalar* weight = weights.scores;
-    for (int key = 0, keys = weights.keys; key < keys; ++key, weight += Width) {
-      if (key % kLineStep == 0) {
-        prefetcher.step();
+    TILEWISE_UNROLL
+    for (int at = 0; at < Width * Vectors; ++at) {
+      sums[at] = load(sum_at(at));
+    }
+    const Scalar* weight = run.scores;
+    for (int key = 0; key < kRunKeys; ++key, weight += Width) {
+      const Address row = run.rows[key] + column * kSize;
+      TILEWISE_UNROLL
+      for (i64 at = 0; at < kSize * Vectors * kLanes<Scalar>; at += kCacheLine) {
+        __builtin_prefetch(run.ahead[key] + column * kSize + at);
       }
       TILEWISE_UNROLL
       for (int at = 0; at < Width * Vectors; ++at) {
-        sums[at] += read<Codec>(values[key], column + i64{at / Width} * kLanes<Scalar>) *
-                    weight[at % Width];
+        sums[at] += Reader::read(row, at / Width) * weight[at % Width];
       }
     }
-    Scalar* const outputs = state.outputs + column;
-    const int columns = padded(problem_.value_dim);
     TILEWISE_UNROLL
     for (int at = 0; at < Width * Vectors; ++at) {
-      Scalar* const output = outputs + at % Width * columns + at / Width * kLanes<Scalar>;
-      store(output, load(output) * rescale[at % Width] + sums[at]);
+      store(sum_at(at), sums[at]);
     }
   }
-
-  const core::AttentionProblem& problem_;
-  const Scratch<Scalar>& scratch_;
-  SplitScale<Scalar> scale_;
 };
+
+template <class Scalar, class Reader, int Width = kMaxNarrowRows<Scalar>>
+NarrowKernels<Scalar> narrow_kernels_of_width(int width) {
+  if constexpr (Width > 1) {
+    if (width < Width) {
+      return narrow_kernels_of_width<Scalar, Reader, Width / 2>(width);
+    }
+  }
+  return {NarrowProducts<Scalar, Reader, Width>::score,
+          NarrowProducts<Scalar, Reader, Width>::accumulate, Reader::kStep == 2};
+}
+
+// For rows that are stored as `type`.
+template <class Scalar>
+NarrowKernels<Scalar> narrow_kernels(core::Element type, bool may_unzip, int width) {
+  if constexpr (std::is_same_v<Scalar, float>) {
+    switch (type) {
+      case core::Element::Float16:
+        return narrow_kernels_of_width<float, InOrder<Float16>>(width);
+      case core::Element::BFloat16:
+        return may_unzip ? narrow_kernels_of_width<float, Unzipped>(width)
+                         : narrow_kernels_of_width<float, InOrder<BFloat16>>(width);
+      case core::Element::Float8E4M3:
+        return narrow_kernels_of_width<float, InOrder<Float8E4M3>>(width);
+      default:
+        break;
+    }
+  }
+  return narrow_kernels_of_width<Scalar, Unconverted<Scalar>>(width);
+}
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

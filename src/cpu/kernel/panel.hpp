@@ -15,16 +15,74 @@ inline constexpr int kPanelRows = (kPanelVectors * kLanes<Scalar>);
 // Passes over a score tile take this many lines at once, to hide latency.
 inline constexpr int kLineStep = 4;
 
+inline constexpr int kMaxChains = 16;
+
+// More than one takes careful_product.hpp's products. With one for each lane, a wide panel's scores
+// have the bits of a narrow one's.
+template <class Scalar>
+TILEWISE_INLINE int chains_for(const core::AttentionProblem& problem,
+                               const core::Sequence& sequence) {
+  if (std::is_same_v<Scalar, double>) {
+    return 1;
+  }
+  if (problem.batch_invariant) {
+    return kLanes<float>;
+  }
+  return problem.q.type == core::Element::Float32 && sequence.queries < 16 ? kMaxChains : 1;
+}
+
 // What a row of a block stands for.
 struct RowPlace {
+  int batch;
   int head;
   int query;  // counted from the sequence's start
+  int q_row;  // counted from the tensor's
+
+  [[nodiscard]] TILEWISE_INLINE i64 index_in(const core::Strided& tensor, i64 column = 0) const {
+    return tensor.index(batch, head, q_row, column);
+  }
 };
 
-TILEWISE_INLINE RowPlace place_of(const core::AttentionProblem& problem, int kv_head, i64 row) {
-  const int group = problem.group_size();
-  return {kv_head * group + static_cast<int>(row % group), static_cast<int>(row / group)};
-}
+// Steps through the rows of one KV head.
+class RowCursor {
+ public:
+  RowCursor(const core::AttentionProblem& problem, const Readers& readers, int kv_head, i64 row)
+      : problem_(problem),
+        members_(readers.members),
+        heads_{kv_head * problem.group_size(), (kv_head + 1) * problem.group_size()},
+        head_(heads_.begin + static_cast<int>(row % heads_.size())),
+        position_(static_cast<int>(row / heads_.size())),
+        batch_(readers.sequence),
+        sequence_(problem.batch.sequence(batch_)) {}
+
+  void advance() {
+    if (++head_ == heads_.end) {
+      head_ = heads_.begin;
+      ++position_;
+    }
+  }
+
+  RowPlace place() {
+    if (members_ != nullptr && members_[position_] != batch_) {
+      batch_ = members_[position_];
+      sequence_ = problem_.batch.sequence(batch_);
+    }
+    const int query = members_ != nullptr ? 0 : position_;
+    return {batch_, head_, query, sequence_.q_start + query};
+  }
+
+  // Of the last place.
+  [[nodiscard]] const core::Sequence& sequence() const { return sequence_; }
+
+ private:
+  const core::AttentionProblem& problem_;
+  const int* members_;
+  Range heads_;
+  int head_;
+  int position_;
+  int batch_;
+  core::Sequence sequence_;
+};
 
 // The rows of a block that are scored together.
 //
@@ -46,30 +104,31 @@ struct alignas(kCacheLine) Panel {
   int keys_per_line;
   Range seen_by_any;
   Range seen_by_all;
-  bool is_careful;  // takes careful_product.hpp's products; the same for all of a sequence's panels
+  int chains;        // in which a dot product is summed; the same for all of a sequence's panels
+  bool sums_by_key;  // as a wide panel does, though it is narrow
 
-  void assign(const core::AttentionProblem& problem, const core::Sequence& sequence, int kv_head,
+  void assign(const core::AttentionProblem& problem, const Readers& readers, int kv_head,
               i64 first_row, int row_count, int panel_width) {
-    is_careful = problem.q.type == core::Element::Float32 &&
-                 (sequence.queries < 16 || problem.batch_invariant);
+    RowCursor cursor(problem, readers, kv_head, first_row);
+    const core::Sequence& sequence = cursor.sequence();
+    chains = chains_for<Scalar>(problem, sequence);
     rows = row_count;
     width = panel_width;
     line_size = greater(width, kLanes<Scalar>);
     keys_per_line = line_size / width;
-    const int first_head = kv_head * problem.group_size();
-    const int end_head = first_head + problem.group_size();
-    RowPlace place = place_of(problem, kv_head, first_row);
+    sums_by_key = problem.batch_invariant && keys_per_line > 1;
     for (int row = 0; row < width; ++row) {
+      const RowPlace place = cursor.place();
       const Range keys = problem.band.keys(sequence, place.query);
       for (int offset = 0; offset < keys_per_line; ++offset) {
         const int lane = offset * width + row;
         places[lane] = place;
         diagonal[lane] = problem.band.diagonal(sequence, place.query) - offset;
-        begin[lane] = keys.begin - offset;
-        end[lane] = keys.end - offset;
+        begin[lane] = clamped(keys.begin, readers.keys.begin, readers.keys.end) - offset;
+        end[lane] = clamped(keys.end, readers.keys.begin, readers.keys.end) - offset;
       }
-      if (row + 1 < rows && ++place.head == end_head) {
-        place = {first_head, place.query + 1};
+      if (row + 1 < rows) {
+        cursor.advance();
       }
     }
     seen_by_any = {begin[0], end[rows - 1]};
@@ -77,18 +136,16 @@ struct alignas(kCacheLine) Panel {
   }
 };
 
-// Where a panel's rows lie in a tensor that has heads and queries. `origin` is the index of head 0
-// and the sequence's first query.
+// Where a panel's rows lie in a tensor that has heads and queries.
 template <class Scalar>
 class PanelRows {
  public:
-  PanelRows(const core::Strided& tensor, const Panel<Scalar>& panel, i64 origin)
+  PanelRows(const core::Strided& tensor, const Panel<Scalar>& panel, int first_column = 0)
       : tensor_(tensor), count_(panel.width) {
     const i64 size = core::size_of(tensor.type);
-    const Address start = address_of(tensor, origin);
     for (int row = 0; row < count_; ++row) {
-      addresses_[row] =
-          start + tensor.index(0, panel.places[row].head, panel.places[row].query) * size;
+      addresses_[row] = static_cast<Address>(tensor.data) +
+                        panel.places[row].index_in(tensor, first_column) * size;
     }
   }
 

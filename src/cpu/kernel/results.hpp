@@ -43,46 +43,42 @@ struct PartialRow {
 template <class Scalar>
 class Results {
  public:
-  Results(const ForwardCall& call, const Block& block, const Variant<Scalar>& variant)
-      : call_(call),
-        block_(block),
-        variant_(variant),
-        q_start_(call.problem.batch.sequence(block.sequence).q_start) {}
+  Results(const ForwardCall& call, const Variant<Scalar>& variant)
+      : call_(call), variant_(variant) {}
 
-  // A split's record holds the padded output, then the maximum and the sum.
+  // A part's record holds the padded output, then the maximum and the sum.
   static std::size_t record_bytes(const core::AttentionProblem& problem) {
     return (padded(problem.value_dim) + 2) * sizeof(Scalar);
   }
 
-  void submit(RowPlace place, const PartialRow<Scalar>& row) const {
-    if (call_.tiling.splits == 1) {
-      finish(place, 1, [&](int /*split*/) { return row; });
+  void submit(RowPlace place, int part, const PartialRow<Scalar>& row) const {
+    if (call_.parts[place.batch].count == 1) {
+      finish(place, 1, [&](int /*part*/) { return row; });
       return;
     }
     const int columns = padded(call_.problem.value_dim);
-    Scalar* to = record(place, block_.split);
+    Scalar* to = record(place, part);
     __builtin_memcpy(to, row.output, columns * sizeof(Scalar));
     to[columns] = row.statistics.max;
     to[columns + 1] = row.statistics.sum;
   }
 
-  // Once all splits have submitted the row.
-  void join_splits(RowPlace place) const {
+  // Once all parts of the row have been submitted.
+  void join_parts(RowPlace place) const {
     const int columns = padded(call_.problem.value_dim);
-    finish(place, call_.tiling.splits, [&](int split) {
-      const Scalar* from = record(place, split);
+    finish(place, call_.parts[place.batch].count, [&](int part) {
+      const Scalar* from = record(place, part);
       return PartialRow<Scalar>{{from[columns], from[columns + 1]}, from};
     });
   }
 
  private:
-  [[nodiscard]] Scalar* record(RowPlace place, int split) const {
+  [[nodiscard]] Scalar* record(RowPlace place, int part) const {
     const core::AttentionProblem& problem = call_.problem;
-    const i64 first =
-        problem.batch.packed() ? q_start_ : i64{block_.sequence} * problem.batch.q_rows;
-    const i64 row = (first + place.query) * problem.heads + place.head;
-    return static_cast<Scalar*>(call_.partials) +
-           (row * call_.tiling.splits + split) * (record_bytes(problem) / sizeof(Scalar));
+    const RowParts& parts = call_.parts[place.batch];
+    const i64 row = i64{place.query} * problem.heads + place.head;
+    return static_cast<Scalar*>(call_.records) + (parts.first_record + row * parts.count + part) *
+                                                     (record_bytes(problem) / sizeof(Scalar));
   }
 
   template <class PartAt>
@@ -92,30 +88,27 @@ class Results {
     for (int index = 1; index < parts; ++index) {
       total.add(part_at(index).statistics);
     }
-    variant_.add_extra_logits(block_.sequence, place.head, total);
+    variant_.add_extra_logits(place.batch, place.head, total);
 
-    const Scalar scale = variant_.value_scale(block_.sequence, place.head);
+    const Scalar scale = variant_.value_scale(place.batch, place.head);
     RowSum<Scalar> output(problem.value_dim);
     for (int index = 0; index < parts; ++index) {
       if (const PartialRow<Scalar> part = part_at(index); part.statistics.sum != 0) {
         output.add(part.output, total.weight(part.statistics.max) * scale);
       }
     }
-    const int row = q_start_ + place.query;
-    output.write(problem.out, problem.out.index(block_.sequence, place.head, row));
+    output.write(problem.out, place.index_in(problem.out));
     if (problem.lse.data != nullptr) {
-      write_element(total.lse(), problem.lse, problem.lse.index(block_.sequence, place.head, row));
+      write_element(total.lse(), problem.lse, place.index_in(problem.lse));
     }
     if (const core::Strided& state = problem.state; state.data != nullptr) {
-      write_element(total.max, state, state.index(block_.sequence, place.head, row, 0));
-      write_element(total.sum, state, state.index(block_.sequence, place.head, row, 1));
+      write_element(total.max, state, place.index_in(state, 0));
+      write_element(total.sum, state, place.index_in(state, 1));
     }
   }
 
   const ForwardCall& call_;
-  const Block& block_;
   const Variant<Scalar>& variant_;
-  int q_start_;
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

@@ -24,12 +24,16 @@ class Arena {
   std::size_t used_ = 0;
 };
 
+// As many as the longest vector has lanes.
+inline constexpr int kStagedRows = 16;
+
 // What a panel carries from tile to tile.
 template <class Scalar>
 struct PanelState {
   Panel<Scalar> panel;
   OnlineSoftmax<Scalar> softmax;
   RowTerms<Scalar> row_terms;
+  alignas(kCacheLine) Scalar rescale[kPanelRows<Scalar>];  // by lane, for the current tile
   Scalar* queries;
   Scalar* outputs;
   bool started;
@@ -41,19 +45,19 @@ struct Scratch {
   Scratch(const core::AttentionProblem& problem, const Tiling& tiling, Arena& arena)
       : key_stride(scratch_stride<Scalar>(problem.head_dim)),
         value_stride(scratch_stride<Scalar>(problem.value_dim)),
-        panels(arena.take<PanelState<Scalar>>(tiling.block_heads * tiling.block_rows /
-                                              kPanelRows<Scalar>)),
+        panels(arena.take<PanelState<Scalar>>(tiling.most_rows / kPanelRows<Scalar>)),
         tiles(arena.take<KeyTile<Scalar>>(2)),
-        queries(
-            arena.take<Scalar>(tiling.block_heads * tiling.block_rows * padded(problem.head_dim))),
-        outputs(
-            arena.take<Scalar>(tiling.block_heads * tiling.block_rows * padded(problem.value_dim))),
-        keys(arena.take<Scalar>(2 * tiling.tile_keys * key_stride)),
-        values(arena.take<Scalar>(2 * tiling.tile_keys * value_stride)),
-        scores(arena.take<Scalar>(tiling.tile_keys * kPanelRows<Scalar>)),
-        operand(arena.take<Scalar>((tiling.tile_keys + kColumnStep) * kPanelRows<Scalar>)),
-        staging(arena.take<Scalar>(greater(kLanes<Scalar>, kMicroRows) *
-                                   greater(kMaxTileKeys, core::kMaxHeadDim))) {}
+        queries(arena.take<Scalar>(tiling.most_rows * padded(problem.head_dim))),
+        outputs(arena.take<Scalar>(tiling.most_rows * padded(problem.value_dim))),
+        keys(arena.take<Scalar>(2 * tiling.most_tile_keys * key_stride)),
+        values(arena.take<Scalar>(2 * tiling.most_tile_keys * value_stride)),
+        // One wide panel's, or all narrow ones' and a vector.
+        scores(arena.take<Scalar>(
+            tiling.most_tile_keys *
+                greater(kPanelRows<Scalar>, tiling.most_rows / kPanelVectors / 2) +
+            kLanes<Scalar>)),
+        operand(arena.take<Scalar>((tiling.most_tile_keys + kColumnStep) * kPanelRows<Scalar>)),
+        staging(arena.take<Scalar>(kStagedRows * greater(kMaxTileKeys, core::kMaxHeadDim))) {}
 
   int key_stride;
   int value_stride;

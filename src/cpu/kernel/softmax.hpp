@@ -64,7 +64,10 @@ class alignas(kCacheLine) OnlineSoftmax {
       store(rescale + lane, Math<Scalar>::exp(old_max - max));
     }
     for (int lane = 0; lane < stride; lane += kLanes<Scalar>) {
-      const Real sum = exponentiate(tile.scores + lane, stride, size, load(max_ + lane));
+      Real sum = exponentiate(tile.scores + lane, stride, size, load(max_ + lane));
+      if (tile.panel.sums_by_key) {
+        sum = sum_by_key(tile);
+      }
       store(sum_ + lane, load(sum_ + lane) * load(rescale + lane) + sum);
     }
   }
@@ -79,6 +82,21 @@ class alignas(kCacheLine) OnlineSoftmax {
 
  private:
   using Real = Vector<Scalar>;
+
+  // A narrow panel's weights, added up in a wide one's order, in the first lane of each row. Its
+  // loads reach up to a vector past the tile.
+  TILEWISE_INLINE static Real sum_by_key(const ScoreTile<Scalar>& tile) {
+    const int width = tile.panel.width;
+    const auto is_first = lane_numbers<Scalar>() < static_cast<Scalar>(width);
+    const auto weights = [&](int key) TILEWISE_INLINE_LAMBDA {
+      return is_first ? load(tile.scores + key * width) : Real{};
+    };
+    Real sum{};
+    for (int key = 0; key < tile.keys; key += kLineStep) {
+      sum += (weights(key) + weights(key + 1)) + (weights(key + 2) + weights(key + 3));
+    }
+    return sum;
+  }
 
   TILEWISE_INLINE static Real lane_max(const Scalar* scores, int stride, int size, Real floor) {
     Real max[kLineStep] = {floor, floor, floor, floor};

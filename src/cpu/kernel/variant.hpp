@@ -40,9 +40,7 @@ Range read_operand(const core::Strided& operand, Range covered, int first_column
   if (keys.size() == 0) {
     return {};
   }
-  const int column = first_column + (keys.begin - covered.begin);
-  const PanelRows<Scalar> rows(operand, tile.panel,
-                               operand.index(context.batch, 0, context.sequence.q_start, column));
+  const PanelRows<Scalar> rows(operand, tile.panel, first_column + (keys.begin - covered.begin));
   const int begin = (keys.begin - tile.first_key) * tile.panel.width;
   read_transposed(rows.list(keys.size()), context.staging, context.operand + begin);
   return {begin, begin + keys.size() * tile.panel.width};

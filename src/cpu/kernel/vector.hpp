@@ -119,6 +119,14 @@ struct Unzip {
   static constexpr int lane(int i, int /*lanes*/) { return 2 * i + Parity; }
 };
 
+// One half of each group of 2 * Size lanes.
+template <int Size, int Half>
+struct Halve {
+  static constexpr int lane(int i, int /*lanes*/) {
+    return (i / Size * 2 + Half) * Size + i % Size;
+  }
+};
+
 template <int Distance>
 struct Exchange {
   static constexpr int lane(int i, int /*lanes*/) { return i ^ Distance; }
@@ -151,7 +159,8 @@ TILEWISE_INLINE V sum_each(const V* vectors) {
   } else {
     const V low = sum_each<V, Count / 2>(vectors);
     const V high = sum_each<V, Count / 2>(vectors + Count / 2);
-    return shuffle<Unzip<0>>(low, high) + shuffle<Unzip<1>>(low, high);
+    constexpr int kSize = kLanesOf<V> / Count;
+    return shuffle<Halve<kSize, 0>>(low, high) + shuffle<Halve<kSize, 1>>(low, high);
   }
 }
 

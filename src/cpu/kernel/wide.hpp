@@ -34,10 +34,8 @@ class WideLayout {
 
   static int width_for(int rows) { return round_up(rows, kLanes<Scalar>); }
 
-  static int key_step(const Panel<Scalar>& /*panel*/) { return kMicroRows; }
-
   // How often score() and accumulate() together step the prefetcher for a whole tile.
-  [[nodiscard]] int prefetch_steps(const Panel<Scalar>& /*panel*/, int keys) const {
+  [[nodiscard]] int prefetch_steps(int keys) const {
     return (keys + problem_.value_dim) / kMicroRows;
   }
 
@@ -48,7 +46,7 @@ class WideLayout {
     Packing::pack_lines(state.queries, padded(rows.columns), width, width, state.queries);
   }
 
-  // `part` is a multiple of key_step().
+  // `part` is a multiple of kMicroRows.
   void load_keys(const KeyTile<Scalar>& tile, Range part) const {
     const int first = part.begin - tile.keys.begin;
     Packing::read_keys(tile.key_rows(problem_, part), tile.k_copy + first * scratch_.key_stride,
@@ -64,8 +62,8 @@ class WideLayout {
     for (int lane = 0; lane < tile.panel.width; lane += kLanes<Scalar>) {
       store(max + lane, splat(-Math<Scalar>::kInfinity));
     }
-    if (tile.panel.is_careful) {
-      score_carefully(state, source, tile, max);
+    if (tile.panel.chains > 1) {
+      score_carefully(state, source, tile, max, prefetcher);
       return;
     }
     with_vectors(tile.panel,
@@ -139,12 +137,14 @@ class WideLayout {
   }
 
   void score_carefully(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
-                       const ScoreTile<Scalar>& tile, Scalar* max) const {
+                       const ScoreTile<Scalar>& tile, Scalar* max, Prefetcher& prefetcher) const {
     const int width = tile.panel.width;
-    assign_careful_product<Packing>(tile.scores, tile.keys, width,
-                                    score_operands(state, source, tile), scale_.after_product);
-    for (int at = 0; at < tile.keys * width; at += kLanes<Scalar>) {
-      store(max + at % width, Math<Scalar>::max(load(max + at % width), load(tile.scores + at)));
+    assign_careful_product<Packing>(tile, score_operands(state, source, tile), scale_.after_product,
+                                    prefetcher);
+    for (const Scalar* line = tile.scores; line != tile.scores + tile.keys * width; line += width) {
+      for (int lane = 0; lane < width; lane += kLanes<Scalar>) {
+        store(max + lane, Math<Scalar>::max(load(max + lane), load(line + lane)));
+      }
     }
   }
 

@@ -1,7 +1,8 @@
 set(checks
   arithmetic_test.cpp backward_test.cpp dropout_test.cpp execution_test.cpp forward_test.cpp
-  hard_cases_test.cpp merge_test.cpp)
-add_library(tilewise_cpu_checks OBJECT ${checks} call.cpp random_call.cpp reference.cpp tensor.cpp)
+  hard_cases_test.cpp merge_test.cpp paged_test.cpp)
+add_library(tilewise_cpu_checks OBJECT
+  ${checks} call.cpp paged_call.cpp random_call.cpp reference.cpp tensor.cpp)
 target_include_directories(tilewise_cpu_checks PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tilewise_cpu_checks PUBLIC tilewise GTest::gtest_main)
 

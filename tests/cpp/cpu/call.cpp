@@ -109,6 +109,29 @@ Gradients Call::differentiate(Gradients gradients, const Execution& execution) c
   return gradients;
 }
 
+std::vector<Span> spans_of(const Call& call) {
+  const auto entry = [](const std::optional<Tensor>& tensor, std::int64_t index) {
+    return static_cast<std::int64_t>(tensor.value().get({index}));
+  };
+  std::vector<Span> spans;
+  const std::int64_t count = call.q_offsets ? call.q_offsets->size(0) - 1 : call.sizes.batch;
+  for (std::int64_t index = 0; index < count; ++index) {
+    Span span{index, index, 0, call.sizes.queries, 0, call.sizes.keys};
+    if (call.q_offsets) {
+      span.batch = 0;
+      span.q_start = entry(call.q_offsets, index);
+      span.queries = entry(call.q_offsets, index + 1) - span.q_start;
+      span.k_start = entry(call.k_offsets, index);
+      span.keys = entry(call.k_offsets, index + 1) - span.k_start;
+    }
+    if (call.key_lengths) {
+      span.keys = entry(call.key_lengths, index);
+    }
+    spans.push_back(span);
+  }
+  return spans;
+}
+
 Tensor vector_of(DType type, const std::vector<double>& values) {
   Tensor tensor(type, {std::ssize(values)});
   tensor.fill([&](const Index& index) { return values.at(index[0]); });

@@ -71,6 +71,18 @@ struct Call {
   AttentionOptions options;
 };
 
+// Where one sequence lies in a call's tensors.
+struct Span {
+  std::int64_t sequence;
+  std::int64_t batch;
+  std::int64_t q_start;
+  std::int64_t queries;
+  std::int64_t k_start;
+  std::int64_t keys;
+};
+
+std::vector<Span> spans_of(const Call& call);
+
 Tensor vector_of(DType type, const std::vector<double>& values);
 
 }  // namespace tilewise::cpu_test

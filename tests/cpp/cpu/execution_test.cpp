@@ -111,7 +111,7 @@ TEST(CpuOverrides, AValueOutOfRangeIsAnError) {
 
 // Each path sums in its own order. Equal bits would mean that the other tests force nothing.
 TEST(CpuOverrides, TheyReachTheKernels) {
-  const Call call(DType::Float32, {.queries = 2, .keys = 600});
+  const Call call(DType::Float32, {.batch = 10, .queries = 2, .keys = 600});
   const ScopedVariable unforced("TILEWISE_FORCE", "");
   const std::vector<double> usual = call.run().out.values();
   for (const char* overrides : {"splits=2", "cpu_tile_keys=256", "cpu_narrow=0"}) {

@@ -14,38 +14,6 @@ using std::int64_t;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-struct Span {
-  int64_t sequence;
-  int64_t batch;
-  int64_t q_start;
-  int64_t queries;
-  int64_t k_start;
-  int64_t keys;
-};
-
-std::vector<Span> spans_of(const Call& call) {
-  const auto entry = [](const std::optional<Tensor>& tensor, int64_t index) {
-    return static_cast<int64_t>(tensor.value().get({index}));
-  };
-  std::vector<Span> spans;
-  const int64_t count = call.q_offsets ? call.q_offsets->size(0) - 1 : call.sizes.batch;
-  for (int64_t index = 0; index < count; ++index) {
-    Span span{index, index, 0, call.sizes.queries, 0, call.sizes.keys};
-    if (call.q_offsets) {
-      span.batch = 0;
-      span.q_start = entry(call.q_offsets, index);
-      span.queries = entry(call.q_offsets, index + 1) - span.q_start;
-      span.k_start = entry(call.k_offsets, index);
-      span.keys = entry(call.k_offsets, index + 1) - span.k_start;
-    }
-    if (call.key_lengths) {
-      span.keys = entry(call.key_lengths, index);
-    }
-    spans.push_back(span);
-  }
-  return spans;
-}
-
 // Sums are taken in Real. Scores, probabilities and outputs are stored in `type`.
 template <class Real>
 class Attention {

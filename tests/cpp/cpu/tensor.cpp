@@ -23,13 +23,15 @@ Format format_of(DType type) {
       return {7, 127};
     case DType::Float32:
       return {23, 127};
+    case DType::Float8E4M3:
+      return {3, 7};
     default:
       return {52, 1023};
   }
 }
 
 int bytes_of(DType type) {
-  constexpr std::array kBytes{2, 2, 4, 8, 4, 8, 1};
+  constexpr std::array kBytes{2, 2, 4, 8, 4, 8, 1, 1};
   return kBytes.at(static_cast<int>(type));
 }
 
@@ -63,6 +65,23 @@ double decode_half(std::uint16_t bits, DType type) {
   return bits >= 0x8000 ? -size : size;
 }
 
+double decode_float8(int bits) {
+  const int exponent = (bits & 0x7f) / 8;
+  const double size = std::ldexp(bits % 8 + (exponent > 0 ? 8 : 0), std::max(exponent, 1) - 10);
+  return (bits & 0x7f) == 0x7f ? std::nan("") : (bits < 0x80 ? size : -size);
+}
+
+// What is too large is NaN.
+std::uint8_t encode_float8(double value) {
+  const double size = std::abs(rounded(value, DType::Float8E4M3));
+  int bits = 0x7f;
+  if (std::isfinite(size)) {
+    const int exponent = exponent_of(size, format_of(DType::Float8E4M3));
+    bits = (exponent + 6) * 8 + static_cast<int>(std::ldexp(size, 3 - exponent));
+  }
+  return static_cast<std::uint8_t>(bits | (std::signbit(value) ? 0x80 : 0));
+}
+
 template <class T>
 T read(const std::byte* from) {
   T value;
@@ -79,7 +98,9 @@ void write(std::byte* to, T value) {
 
 double epsilon(DType type) { return std::ldexp(1.0, -format_of(type).fraction_bits); }
 
-double largest(DType type) { return std::ldexp(2 - epsilon(type), format_of(type).bias); }
+double largest(DType type) {
+  return type == DType::Float8E4M3 ? 448 : std::ldexp(2 - epsilon(type), format_of(type).bias);
+}
 
 double rounded(double value, DType type) {
   if (!std::isfinite(value) || type == DType::Float64) {
@@ -132,6 +153,8 @@ double Tensor::get(const Index& index) const {
       return static_cast<double>(read<std::int64_t>(from));
     case DType::Bool:
       return read<std::uint8_t>(from);
+    case DType::Float8E4M3:
+      return decode_float8(read<std::uint8_t>(from));
     default:
       return decode_half(read<std::uint16_t>(from), type());
   }
@@ -150,6 +173,8 @@ void Tensor::set(const Index& index, double value) {
       return write(to, static_cast<std::int64_t>(value));
     case DType::Bool:
       return write(to, value != 0);
+    case DType::Float8E4M3:
+      return write(to, encode_float8(value));
     default:
       return write(to, encode_half(value, type()));
   }

@@ -123,8 +123,8 @@ class HeadBackward {
     const i64 first_row = panel * kPanelRows<Scalar>;
     const auto rows = static_cast<int>(lesser<i64>(rows_ - first_row, kPanelRows<Scalar>));
     State& state = scratch_.panels[slot];
-    state.panel.assign(forward_, sequence_, task_.kv_head, first_row, rows,
-                       round_up(rows, kLanes<Scalar>));
+    state.panel.assign(forward_, {task_.sequence, nullptr, {0, sequence_.keys}}, task_.kv_head,
+                       first_row, rows, round_up(rows, kLanes<Scalar>));
     Arena arena(scratch_.panel_memory + slot * scratch_.panel_size);
     const auto take = [&](int stride) { return arena.take<Scalar>(kPanelRows<Scalar> * stride); };
     state.q = {take(scratch_.key_stride), take(scratch_.key_stride)};

@@ -36,7 +36,7 @@ class BackwardLayout {
   }
 
   // dO · O, summed in the order of dP: where one key has all the weight, they cancel exactly.
-  void dot_outputs(const RowList& outputs, const BothWays<Scalar>& d_out, bool is_careful,
+  void dot_outputs(const RowList& outputs, const BothWays<Scalar>& d_out, int chains,
                    Scalar* dots) const {
     const int width = outputs.count;
     Scalar* const columns = scratch_.staging + kLanes<Scalar> * core::kMaxHeadDim;
@@ -48,8 +48,8 @@ class BackwardLayout {
                              load(Packing::as_words(d_out.by_column) + step * width + lane));
       };
       Vector<Scalar> sum{};
-      if (is_careful) {
-        sum = sum_in_chains<Vector<Scalar>>(words(outputs.columns), add_step);
+      if (chains > 1) {
+        sum = sum_in_chains<Vector<Scalar>>(chains, words(outputs.columns), add_step);
       } else {
         for (int step = 0; step < words(outputs.columns); ++step) {
           sum = add_step(sum, step);
@@ -119,8 +119,8 @@ class BackwardLayout {
 
   static void assign(const ScoreTile<Scalar>& tile, const Operands<Word>& operands, Scalar factor,
                      Prefetcher& prefetcher) {
-    if (tile.panel.is_careful) {
-      assign_careful_product<Packing>(tile.scores, tile.keys, tile.panel.width, operands, factor);
+    if (tile.panel.chains > 1) {
+      assign_careful_product<Packing>(tile, operands, factor, prefetcher);
     } else {
       Product<Packing>::assign({tile.scores, tile.keys, tile.panel.width}, operands, factor,
                                prefetcher);

@@ -60,7 +60,7 @@ class PanelBackward {
       fill_zero(state.weighted_sum, kPanelRows<Scalar>);
     } else {
       layout_.dot_outputs(seeing_rows(state, forward_.out, forward_.value_dim, rows), state.d_out,
-                          state.panel.is_careful, state.weighted_sum);
+                          state.panel.chains, state.weighted_sum);
       complete_delta(state);
     }
   }
@@ -140,7 +140,7 @@ class PanelBackward {
   }
 
   [[nodiscard]] PanelRows<Scalar> rows_of(const core::Strided& tensor, const State& state) const {
-    return {tensor, state.panel, tensor.index(task_.sequence, 0, q_start_)};
+    return {tensor, state.panel};
   }
 
  private:

@@ -1,0 +1,107 @@
+// What the forward pass does with a block's panels, whatever their layout.
+#pragma once
+
+#include "core/tile_walk.hpp"
+#include "cpu/kernel/results.hpp"
+#include "cpu/kernel/scratch.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+TILEWISE_INLINE Range overlap(Range a, Range b) {
+  return {greater(a.begin, b.begin), lesser(a.end, b.end)};
+}
+
+// The part of `keys` that is `wanted`, widened to whole steps.
+TILEWISE_INLINE Range trim(Range keys, Range wanted, int step) {
+  const Range common = overlap(keys, wanted);
+  return common.size() == 0 ? Range{}
+                            : Range{common.begin / step * step, round_up(common.end, step)};
+}
+
+template <class Scalar>
+class BlockPanels {
+ public:
+  // `width_for` gives a panel's width from its rows.
+  BlockPanels(const ForwardCall& call, const Block& block, const Scratch<Scalar>& scratch,
+              int (*width_for)(int rows))
+      : call_(call),
+        problem_(call.problem),
+        block_(block),
+        scratch_(scratch),
+        sequence_(problem_.batch.sequence(block.readers.sequence)),
+        variant_(problem_.features),
+        per_head_(ceil_div(block.rows, kPanelRows<Scalar>)) {
+    int rows_before = 0;
+    for (int index = 0; index < count(); ++index) {
+      const int first_row = index % per_head_ * kPanelRows<Scalar>;
+      const int rows = lesser(block.rows - first_row, kPanelRows<Scalar>);
+      PanelState<Scalar>& state = scratch.panels[index];
+      state.panel.assign(problem_, block.readers, block.kv_heads.begin + index / per_head_,
+                         block.first_row + first_row, rows, width_for(rows));
+      state.queries = scratch.queries + rows_before * padded(problem_.head_dim);
+      state.outputs = scratch.outputs + rows_before * padded(problem_.value_dim);
+      state.started = false;
+      rows_before += state.panel.width;
+    }
+    wanted_ = {scratch.panels[0].panel.seen_by_any.begin,
+               scratch.panels[per_head_ - 1].panel.seen_by_any.end};
+  }
+
+  [[nodiscard]] int per_head() const { return per_head_; }
+  [[nodiscard]] int count() const { return block_.kv_heads.size() * per_head_; }
+
+  [[nodiscard]] Range tiles() const {
+    return core::walk_between(wanted_, wanted_, block_.tile_keys).tiles;
+  }
+
+  // A tile that no row sees has no keys.
+  void locate(int tile, int kv_head, int key_step, KeyTile<Scalar>& located) const {
+    located.kv_head = kv_head;
+    located.keys =
+        trim({tile * block_.tile_keys, (tile + 1) * block_.tile_keys}, wanted_, key_step);
+    locate_keys(problem_, block_.readers.sequence, sequence_, wanted_, located);
+  }
+
+  // The layout loads the queries.
+  void start(PanelState<Scalar>& state) const {
+    state.started = true;
+    state.softmax.reset();
+    variant_.find_row_terms(block_.readers.sequence, state.panel, state.row_terms);
+    fill_zero(state.outputs, state.panel.width * padded(problem_.value_dim));
+  }
+
+  // From scaled products to weights. `max` is as in OnlineSoftmax::update.
+  void weigh(PanelState<Scalar>& state, const ScoreTile<Scalar>& tile, const Scalar* max) const {
+    variant_.transform({block_.readers.sequence, sequence_, scratch_.operand, scratch_.staging},
+                       tile, state.row_terms);
+    const Range keys{tile.first_key, tile.first_key + tile.keys};
+    const bool hides = overlap(keys, state.panel.seen_by_all).size() < tile.keys;
+    if (hides) {
+      hide_outside_band(tile);
+    }
+    state.softmax.update(tile, hides || variant_.transforms() ? nullptr : max, state.rescale);
+    variant_.drop(tile, state.row_terms);
+  }
+
+  // For up to a vector's worth of rows, whose padded outputs follow each other.
+  void submit(const PanelState<Scalar>& state, int first_row, const Scalar* outputs) const {
+    const Results<Scalar> results(call_, variant_);
+    const Panel<Scalar>& panel = state.panel;
+    for (int row = first_row; row < lesser(first_row + kLanes<Scalar>, panel.rows); ++row) {
+      results.submit(panel.places[row], block_.part, {state.softmax.row(panel, row), outputs});
+      outputs += padded(problem_.value_dim);
+    }
+  }
+
+ private:
+  const ForwardCall& call_;
+  const core::AttentionProblem& problem_;
+  const Block& block_;
+  const Scratch<Scalar>& scratch_;
+  core::Sequence sequence_;
+  Variant<Scalar> variant_;
+  int per_head_;
+  Range wanted_;  // the keys that any row sees
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA

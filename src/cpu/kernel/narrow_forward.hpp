@@ -1,0 +1,201 @@
+// The forward pass over one block with a narrow panel for each KV head. It is bound by memory, so
+// it takes a run of keys for all heads before the next: few places are then being read at a time,
+// each in order, which is what the processor's own prefetcher can follow.
+#pragma once
+
+#include "cpu/kernel/block_panels.hpp"
+#include "cpu/kernel/narrow.hpp"
+#include "cpu/kernel/scale.hpp"
+
+namespace tilewise::cpu::TILEWISE_ISA {
+
+template <class Scalar>
+class NarrowForward {
+ public:
+  NarrowForward(const ForwardCall& call, const Block& block, const Scratch<Scalar>& scratch)
+      : problem_(call.problem),
+        block_(block),
+        scratch_(scratch),
+        panels_(call, block, scratch, width_for),
+        scale_(problem_.scale),
+        heads_(block.kv_heads.size()),
+        width_(width_for(block.rows)),
+        sums_size_(width_ * padded(problem_.value_dim)),
+        in_place_(has_whole_vectors(problem_.k, problem_.head_dim) &&
+                  has_whole_vectors(problem_.v, problem_.value_dim)),
+        kernels_(narrow_kernels<Scalar>(in_place_ ? problem_.k.type : core::Element::Float32,
+                                        may_unzip(problem_), width_)) {}
+
+  void run() {
+    for (int head = 0; head < heads_; ++head) {
+      start_panel(scratch_.panels[head]);
+    }
+    const Range tiles = panels_.tiles();
+    const KeyTile<Scalar>* current = &locate(tiles.begin);
+    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+      const KeyTile<Scalar>& next = locate(tile + 1);
+      visit_tile(*current, next);
+      current = &next;
+    }
+    for (int head = 0; head < heads_; ++head) {
+      reorder<Zip>(scratch_.panels[head].outputs, sums_size_);
+      panels_.submit(scratch_.panels[head], 0, scratch_.panels[head].outputs);
+    }
+  }
+
+ private:
+  // Stands for a key or value that must not be read.
+  alignas(kCacheLine) static constexpr std::byte kZeros[core::kMaxHeadDim * sizeof(Scalar)] = {};
+
+  static int width_for(int rows) {
+    int width = 1;
+    while (width < rows) {
+      width *= 2;
+    }
+    return width;
+  }
+
+  static bool has_whole_vectors(const core::Strided& tensor, int columns) {
+    return tensor.column_stride == 1 && columns % kColumnStep == 0 &&
+           (std::is_same_v<Scalar, float> || tensor.type == core::Element::Float64);
+  }
+
+  // Unzipped columns fall into other chains than a wide panel's.
+  static bool may_unzip(const core::AttentionProblem& problem) {
+    return problem.head_dim % (2 * kColumnStep) == 0 &&
+           problem.value_dim % (2 * kColumnStep) == 0 && !problem.batch_invariant;
+  }
+
+  void start_panel(PanelState<Scalar>& state) const {
+    const int columns = padded(problem_.head_dim);
+    panels_.start(state);
+    read_rows(PanelRows(problem_.q, state.panel).list(problem_.head_dim), state.queries, columns);
+    scale_.apply_to_queries(state.queries, columns * width_);
+    reorder<Unzip>(state.queries, columns * width_);
+  }
+
+  // To or from the order in which the kernels take columns.
+  template <template <int> class Pick>
+  void reorder(Scalar* rows, int size) const {
+    for (int at = 0; kernels_.unzips && at < size; at += 2 * kLanes<Scalar>) {
+      const Vector<Scalar> first = load(rows + at);
+      const Vector<Scalar> second = load(rows + at + kLanes<Scalar>);
+      store(rows + at, shuffle<Pick<0>>(first, second));
+      store(rows + at + kLanes<Scalar>, shuffle<Pick<1>>(first, second));
+    }
+  }
+
+  // For the block's first head.
+  [[nodiscard]] const KeyTile<Scalar>& locate(int tile) const {
+    KeyTile<Scalar>& located = scratch_.tiles[tile % 2];
+    panels_.locate(tile, block_.kv_heads.begin,
+                   greater(kLineStep * kLanes<Scalar> / width_, kRunKeys), located);
+    return located;
+  }
+
+  [[nodiscard]] Scalar* scores_of(int head, int key = 0) const {
+    return scratch_.scores + (head * block_.tile_keys + key) * width_;
+  }
+
+  // A tile's own sums follow the outputs of all heads.
+  [[nodiscard]] Scalar* sums_of(int head) const {
+    return scratch_.outputs + (heads_ + head) * sums_size_;
+  }
+
+  void visit_tile(const KeyTile<Scalar>& tile, const KeyTile<Scalar>& next) const {
+    const RowList values = tile.value_rows(problem_, tile.keys);
+    for_each_run(tile.key_rows(problem_, tile.keys), values,
+                 [&](int head, int key, const Address* rows, const Address* ahead) {
+                   kernels_.score({rows, ahead, padded(problem_.head_dim), scores_of(head, key),
+                                   scratch_.panels[head].queries},
+                                  scale_.after_product);
+                 });
+    for (int head = 0; head < heads_; ++head) {
+      PanelState<Scalar>& state = scratch_.panels[head];
+      panels_.weigh(state, {state.panel, scores_of(head), tile.keys.begin, tile.keys.size()},
+                    nullptr);
+    }
+    fill_zero(sums_of(0), heads_ * sums_size_);
+    for_each_run(values, next.key_rows(problem_, next.keys),
+                 [&](int head, int key, const Address* rows, const Address* ahead) {
+                   kernels_.accumulate({rows, ahead, padded(problem_.value_dim),
+                                        scores_of(head, key), sums_of(head)});
+                 });
+    for (int head = 0; head < heads_; ++head) {
+      add_sums(scratch_.panels[head], sums_of(head));
+    }
+  }
+
+  void add_sums(const PanelState<Scalar>& state, const Scalar* sums) const {
+    const int columns = padded(problem_.value_dim);
+    Scalar* const outputs = state.outputs;
+    for (int row = 0; row < width_; ++row) {
+      const Scalar rescale = state.rescale[row];
+      for (int at = row * columns; at < (row + 1) * columns; at += kLanes<Scalar>) {
+        store(outputs + at, load(outputs + at) * rescale + load(sums + at));
+      }
+    }
+  }
+
+  // Calls multiply(head, key, rows, ahead) for each run of `rows` and each head. The first run of
+  // `following` comes after them.
+  template <class Multiply>
+  void for_each_run(const RowList& rows, const RowList& following, const Multiply& multiply) const {
+    Address runs[2][kRunKeys];
+    find_run(rows, 0, 0, runs[0]);
+    for (int key = 0, turn = 0; key < rows.count; key += kRunKeys) {
+      for (int head = 0; head < heads_; ++head, turn ^= 1) {
+        Address* const current = runs[turn];
+        Address* const ahead = runs[turn ^ 1];
+        if (head + 1 < heads_) {
+          find_run(rows, key, head + 1, ahead);
+        } else if (key + kRunKeys < rows.count) {
+          find_run(rows, key + kRunKeys, 0, ahead);
+        } else {
+          find_run(following.count > 0 ? following : rows, 0, 0, ahead);
+        }
+        if (!in_place_) {
+          copy_and_redirect(rows, current);
+        }
+        multiply(head, key, current, ahead);
+      }
+    }
+  }
+
+  TILEWISE_INLINE void find_run(const RowList& rows, int key, int head, Address* run) const {
+    using Word = std::size_t;
+    const auto offset =
+        static_cast<Word>(head * rows.tensor.head_stride * core::size_of(rows.tensor.type));
+    const Vector<Word> missing = splat(bit_cast<Word>(&kZeros[0]));
+    TILEWISE_UNROLL
+    for (int at = 0; at < kRunKeys; at += kLanes<Word>) {
+      const auto addresses = load_as<Vector<Word>>(rows.addresses + key + at);
+      store(run + at, addresses == 0 ? missing : addresses + offset);
+    }
+  }
+
+  void copy_and_redirect(const RowList& rows, Address* run) const {
+    static_assert(kRunKeys <= kStagedRows);
+    const int stride = padded(rows.columns);
+    for (int row = 0; row < kRunKeys; ++row) {
+      run[row] = run[row] == kZeros ? nullptr : run[row];
+    }
+    read_rows({rows.tensor, run, kRunKeys, rows.columns}, scratch_.staging, stride);
+    for (int row = 0; row < kRunKeys; ++row) {
+      run[row] = reinterpret_cast<Address>(scratch_.staging + row * stride);
+    }
+  }
+
+  const core::AttentionProblem& problem_;
+  const Block& block_;
+  const Scratch<Scalar>& scratch_;
+  BlockPanels<Scalar> panels_;
+  SplitScale<Scalar> scale_;
+  int heads_;
+  int width_;
+  int sums_size_;  // of one head
+  bool in_place_;
+  NarrowKernels<Scalar> kernels_;
+};
+
+}  // namespace tilewise::cpu::TILEWISE_ISA
