@@ -43,11 +43,11 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 
 tilewise_add_test(api_test api/attention_arguments_test.cpp api/merge_arguments_test.cpp
-  api/missing_driver_test.cpp api/paged_arguments_test.cpp)
+  api/missing_driver_test.cpp api/paged_cache_test.cpp api/paged_arguments_test.cpp)
 tilewise_add_test(serving_test serving/scheduler_test.cpp)
 tilewise_add_test(jit_test jit/compiler_test.cpp jit/disk_cache_test.cpp)
 tilewise_add_test(paging_test paging/ledger_test.cpp paging/model_test.cpp
-  paging/shared_groups_test.cpp)
+  paging/shared_groups_test.cpp paging/step_layout_test.cpp)
 
 # It has the driver's name, so dlopen finds it in any program that links to it.
 add_library(fake_driver SHARED driver/fake_driver.cpp)
@@ -55,7 +55,7 @@ set_target_properties(fake_driver PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY fake CXX_VISIBILITY_PRESET default)
 target_include_directories(fake_driver PRIVATE ${PROJECT_SOURCE_DIR}/src .)
 tilewise_add_test(driver_test driver/gpu_test.cpp driver/unusable_gpu_test.cpp
-  driver/whole_call_test.cpp)
+  driver/paged_cache_test.cpp driver/whole_call_test.cpp)
 target_link_libraries(driver_test PRIVATE fake_driver)
 # RPATH, unlike RUNPATH, wins over a real driver on LD_LIBRARY_PATH.
 target_link_options(driver_test PRIVATE LINKER:--disable-new-dtags)

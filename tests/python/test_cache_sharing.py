@@ -200,3 +200,10 @@ def test_the_example_shares_the_openings_page(capsys):
     assert "pages used: 1, saved: 2" in shared
     assert all(f"pages [0, {page}]" in diverged for page in (1, 2, 3))
     assert "pages used: 4, saved: 2" in diverged
+
+
+def test_the_benchmark_times_each_operation_in_each_pool(capsys):
+    run_script("bench/cache_operations.py", "--pages", 40_000, 50_000, "--rounds", 1)
+    rows = {line[:26].strip(): line[26:].split() for line in capsys.readouterr().out.splitlines()}
+    assert {"fork", "free", "refill with 256 decodes"} <= rows.keys()
+    assert all(len(figures) == 2 for figures in rows.values())
