@@ -2,64 +2,109 @@
 #pragma once
 
 #include "cuda/kernels/statistics.cuh"
+#include "cuda/tile/softmax.cuh"
 
 namespace tilewise::kernels {
 
-// Four columns of one row, summed over some of its parts.
-struct JoinedColumns {
+// Four columns of one row, summed over its parts. A warp takes 4 * part_lanes columns, of
+// 32 / part_lanes parts at a time.
+class JoinedColumns {
+ public:
   tile::RowStatistics statistics;
   float sums[4] = {};
 
-  TILEWISE_INLINE void add(const JoinedColumns& other) {
-    const float joint = fmaxf(statistics.max, other.statistics.max);
-    const float own = tile::Math::exp(statistics.max - joint);
-    const float others = tile::Math::exp(other.statistics.max - joint);
-    statistics = {joint, fmaf(statistics.sum, own, other.statistics.sum * others)};
-#pragma unroll
-    for (int column = 0; column < 4; ++column) {
-      sums[column] = fmaf(sums[column], own, other.sums[column] * others);
-    }
-  }
-};
+  TILEWISE_INLINE JoinedColumns(const JoinParameters& parameters, int head, int column)
+      : part_lanes_(parameters.schedule.part_lanes),
+        first_part_(ptx::lane() / part_lanes_),
+        parts_at_a_time_(ptx::kWarpThreads / part_lanes_),
+        pairs_per_slot_(parameters.problem.heads),
+        fours_per_slot_(pairs_per_slot_ * (parameters.partials.width / 4)),
+        pairs_(reinterpret_cast<const float2*>(parameters.partials.statistics) + head),
+        fours_(reinterpret_cast<const float4*>(parameters.partials.outputs) +
+               (core::i64{head} * parameters.partials.width +
+                min(column, parameters.partials.width - 4)) / 4) {}
 
-// A warp takes 4 * part_lanes columns, of 32 / part_lanes parts at a time.
-TILEWISE_INLINE JoinedColumns join_columns(const JoinParameters& parameters, const PartSlots& own,
-                                           const PartSlots& prefix, int query, int head,
-                                           int column) {
-  constexpr int kInFlight = 6;
-  const JoinSchedule& schedule = parameters.schedule;
-  const PartialRows& partials = parameters.partials;
-  const int at_a_time = ptx::kWarpThreads / schedule.part_lanes;
-  const int count = own.count + prefix.count;
-  JoinedColumns joined;
+  TILEWISE_INLINE void add(const PartSlots& parts, int query) {
+    constexpr int kInFlight = 9;
 #pragma unroll 1
-  for (int first = ptx::lane() / schedule.part_lanes; first < count;
-       first += kInFlight * at_a_time) {
-    JoinedColumns loaded[kInFlight];
+    for (int first = first_part_; first < parts.count; first += kInFlight * parts_at_a_time_) {
+      float2 pairs[kInFlight];
+      float4 fours[kInFlight];
+      float max = statistics.max;
 #pragma unroll
-    for (int turn = 0; turn < kInFlight; ++turn) {
-      const int part = first + turn * at_a_time;
-      const core::u32 slot = part < own.count ? own.of(part) + query : prefix.of(part - own.count);
-      // A table of prefixes that contradicts itself may leave a list of parts unwritten.
-      if (part < count && slot < static_cast<core::u32>(partials.slots) &&
-          column < partials.width) {
-        const core::i64 row = core::i64{slot} * parameters.problem.heads + head;
-        const float2 pair = reinterpret_cast<const float2*>(partials.statistics)[row];
-        const float4 four =
-            *reinterpret_cast<const float4*>(partials.outputs + row * partials.width + column);
-        loaded[turn] = {{pair.x, pair.y}, {four.x, four.y, four.z, four.w}};
+      for (int turn = 0; turn < kInFlight; ++turn) {
+        const int part = first + turn * parts_at_a_time_;
+        const core::u32 slot = parts.of(part) + query;
+        pairs[turn] = part < parts.count ? pairs_[core::u64{slot} * pairs_per_slot_]
+                                         : float2{tile::RowStatistics::kLowest, 0};
+        fours[turn] = part < parts.count ? fours_[core::u64{slot} * fours_per_slot_] : float4{};
+      }
+#pragma unroll
+      for (const float2& pair : pairs) {
+        max = fmaxf(max, pair.x);
+      }
+      raise_max(max);
+#pragma unroll
+      for (int turn = 0; turn < kInFlight; ++turn) {
+        const float weight = weight_of(pairs[turn].x);
+        statistics.sum = fmaf(pairs[turn].y, weight, statistics.sum);
+        sums[0] = fmaf(fours[turn].x, weight, sums[0]);
+        sums[1] = fmaf(fours[turn].y, weight, sums[1]);
+        sums[2] = fmaf(fours[turn].z, weight, sums[2]);
+        sums[3] = fmaf(fours[turn].w, weight, sums[3]);
       }
     }
+  }
+
+  TILEWISE_INLINE void join_lanes() {
+    float max = statistics.max;
+#pragma unroll 1
+    for (int distance = part_lanes_; distance < ptx::kWarpThreads; distance *= 2) {
+      max = fmaxf(max, ptx::from_lane_xor(max, distance));
+    }
+    raise_max(max);
+#pragma unroll 1
+    for (int distance = part_lanes_; distance < ptx::kWarpThreads; distance *= 2) {
+      statistics.sum += ptx::from_lane_xor(statistics.sum, distance);
 #pragma unroll
-    for (const JoinedColumns& part : loaded) {
-      joined.add(part);
+      for (float& sum : sums) {
+        sum += ptx::from_lane_xor(sum, distance);
+      }
     }
   }
-#pragma unroll 1
-  for (int distance = schedule.part_lanes; distance < ptx::kWarpThreads; distance *= 2) {
-    joined.add(ptx::from_lane(joined, ptx::lane() ^ distance));
+
+ private:
+  [[nodiscard]] TILEWISE_INLINE float weight_of(float max) const {
+    return ptx::exp2_approx((max - statistics.max) * tile::kLog2E);
   }
-  return joined;
+
+  TILEWISE_INLINE void raise_max(float max) {
+    const float previous = statistics.max;
+    statistics.max = max;
+    const float shrink = weight_of(previous);
+    statistics.sum *= shrink;
+#pragma unroll
+    for (float& sum : sums) {
+      sum *= shrink;
+    }
+  }
+
+  int part_lanes_;
+  int first_part_;
+  int parts_at_a_time_;
+  core::u32 pairs_per_slot_;
+  core::u64 fours_per_slot_;
+  const float2* pairs_;
+  const float4* fours_;
+};
+
+// A table of prefixes that contradicts itself may leave a member's list unwritten.
+TILEWISE_INLINE PartSlots checked_prefix_parts(const PartialRows& partials, int sequence) {
+  const PartSlots parts = partials.prefix[sequence];
+  const auto exists = [&](core::i64 slot) { return slot >= 0 && slot < partials.slots; };
+  const bool is_sound = exists(parts.first) && exists(parts.second) && exists(parts.count) &&
+                        exists(parts.second + core::i64{max(parts.count - 2, 0)} * parts.stride);
+  return is_sound ? parts : PartSlots{};
 }
 
 template <core::Element kType, class Variant>
@@ -67,12 +112,12 @@ TILEWISE_INLINE void write_joined_columns(const core::AttentionProblem& problem,
                                           int column, const JoinedColumns& joined) {
   tile::RowStatistics complete = joined.statistics;
   const float weight = Variant::complete(problem.features, at.batch, at.head, complete);
+  auto* first = problem.out.at<core::u16>(at.batch, at.head, at.row, column);
 #pragma unroll
   for (int offset = 0; offset < 4; ++offset) {
-    if (column + offset < problem.value_dim) {
-      *problem.out.at<core::u16>(at.batch, at.head, at.row, column + offset) =
-          tile::narrow<kType>(joined.sums[offset] * weight);
-    }
+    ptx::store_global_if(column + offset < problem.value_dim,
+                         first + offset * problem.out.column_stride,
+                         tile::narrow<kType>(joined.sums[offset] * weight));
   }
   if (column == 0) {
     write_statistics(problem, at, complete);
@@ -92,26 +137,36 @@ TILEWISE_INLINE void join_parts(const JoinParameters& parameters) {
     const core::Sequence sequence = problem.batch.sequence(task.batch);
     const Route route = parameters.routes.of(sequence);
     const bool has_prefix = parameters.routes.shared_keys(problem, task.batch, sequence) > 0;
-    ptx::wait_for_previous_kernel();
-    PartSlots prefix = has_prefix ? parameters.partials.prefix[task.batch] : PartSlots{};
-    prefix.count = core::clamped(prefix.count, 0, parameters.partials.slots);
+    const JoinedColumns nothing(parameters, task.head, column);
 #pragma unroll 1
     for (int query = task.row / stretches; route != Route::Tiles && query < sequence.queries;
          query += schedule.queries_at_a_time) {
       const int row_tile = route == Route::Decode ? 0 : query / schedule.tile_queries;
-      const PartSlots own = parameters.partials.of_tile(task.batch, row_tile);
-      if (own.count > 0) {
-        const JoinedColumns joined = join_columns(
-            parameters, own, prefix, query - row_tile * schedule.tile_queries, task.head, column);
-        if (ptx::lane() < schedule.part_lanes) {
-          write_joined_columns<kType, Variant>(
-              problem, {task.batch, task.head, sequence.q_start + query}, column, joined);
-        }
+      const PartSlots* list = &parameters.partials.of_tile(task.batch, row_tile);
+      ptx::wait_for_previous_kernel();
+      const PartSlots own = *list;
+      const PartSlots prefix =
+          has_prefix ? checked_prefix_parts(parameters.partials, task.batch) : PartSlots{};
+      if (own.count == 0) {
+        continue;
+      }
+      JoinedColumns joined = nothing;
+      PartSlots parts = own;
+#pragma unroll 1
+      for (int lists = has_prefix ? 2 : 1; lists > 0; --lists, parts = prefix) {
+        joined.add(parts, query - row_tile * schedule.tile_queries);
+      }
+      joined.join_lanes();
+      if (ptx::lane() < schedule.part_lanes) {
+        write_joined_columns<kType, Variant>(
+            problem, {task.batch, task.head, sequence.q_start + query}, column, joined);
       }
     }
   };
   for_each_row(problem.batch.sequences, problem.heads, schedule.queries_at_a_time * stretches,
                join_stretch);
+  // Whatever follows waits only for this kernel.
+  ptx::wait_for_previous_kernel();
 }
 
 }  // namespace tilewise::kernels

@@ -225,7 +225,7 @@ Entry join_entry(const core::AttentionProblem& problem) {
   const std::vector<PartChoice> parts = acting_on_whole_rows(choose_parts(problem, true, false));
   return {join("tilewise_join_", word_for(problem.q.type), variant_name(parts)),
           "join_parts.cuh",
-          6 * kernels::kRowKernelThreads,  // limits the registers, so that six blocks fit
+          5 * kernels::kRowKernelThreads,  // limits the registers, so that five blocks fit
           "JoinParameters",
           sizeof(kernels::JoinParameters),
           join("join_parts<", problem.q.type, ", ", variant_source(parts, 16), ">")};
