@@ -24,9 +24,14 @@ DType kernel_type_named(const std::string& name) {
 }
 
 void construct_kernel_set(KernelSet* place, std::string architecture, const std::string& dtype_name,
-                          int head_dim, int value_dim, std::vector<std::string> features) {
-  new (place) KernelSet{std::move(architecture), kernel_type_named(dtype_name), head_dim, value_dim,
-                        std::move(features)};
+                          int head_dim, int value_dim, std::vector<std::string> features,
+                          int page_size) {
+  new (place) KernelSet{std::move(architecture),
+                        kernel_type_named(dtype_name),
+                        head_dim,
+                        value_dim,
+                        std::move(features),
+                        page_size};
 }
 
 }  // namespace
@@ -41,7 +46,8 @@ void bind_diagnostics(nb::module_& module) {
 
   nb::class_<KernelSet>(module, "KernelSet")
       .def("__init__", construct_kernel_set, nb::arg("architecture"), nb::arg("dtype_name"),
-           nb::arg("head_dim"), nb::arg("value_dim"), nb::arg("features"));
+           nb::arg("head_dim"), nb::arg("value_dim"), nb::arg("features"),
+           nb::arg("page_size") = 0);
 
   nb::class_<CompiledKernel>(module, "CompiledKernel")
       .def_ro("name", &CompiledKernel::name)

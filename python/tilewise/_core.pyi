@@ -123,6 +123,7 @@ class KernelSet:
         head_dim: int,
         value_dim: int,
         features: Sequence[str],
+        page_size: int = 0,
     ) -> None: ...
 
 @final

@@ -30,7 +30,7 @@ std::vector<jit::Program> programs_of(const KernelSet& set) {
     }
   }
   return cuda::programs_for({set.architecture, static_cast<core::Element>(set.dtype), set.head_dim,
-                             set.value_dim, set.features});
+                             set.value_dim, set.features, set.page_size});
 }
 
 void add_gpus(std::vector<Component>& found) {

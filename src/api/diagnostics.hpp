@@ -27,6 +27,8 @@ struct KernelSet {
   // Used together in each call: any of "softcap", "alibi", "bias", "mask", "sinks" and
   // "dropout". "backward" adds the kernels of the backward pass.
   std::vector<std::string> features;
+  // Above 0, the calls are paged, and "float8" and "tree_mask" are features too.
+  int page_size = 0;
 };
 
 struct CompiledKernel {

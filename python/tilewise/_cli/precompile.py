@@ -16,7 +16,9 @@ from .errors import CommandError
 from .options import comma_list, one_of, positive_integers
 
 _DTYPES = ("float16", "bfloat16")
-_FEATURES = ("softcap", "alibi", "bias", "mask", "sinks", "dropout")
+_DENSE_FEATURES = ("bias", "mask", "dropout")
+_PAGED_FEATURES = ("float8", "tree_mask")
+_FEATURES = ("softcap", "alibi", "sinks", *_DENSE_FEATURES, *_PAGED_FEATURES)
 
 
 def precompile(
@@ -35,6 +37,9 @@ def precompile(
     backward: Annotated[
         bool, typer.Option("--backward", help="Also compile the backward pass, for training.")
     ] = False,
+    page_size: Annotated[
+        str | None, typer.Option(help="Also compile for paged caches with these page sizes.")
+    ] = None,
 ) -> None:
     """Compile GPU kernels into the cache ahead of their first use. Needs no GPU."""
     dtypes = [one_of("--dtype", name, _DTYPES) for name in comma_list(dtype)]
@@ -43,12 +48,13 @@ def precompile(
         [one_of("--features", name, _FEATURES) for name in comma_list(text)]
         for text in features or []
     ]
-    passes = ["backward"] if backward else []
+    page_sizes = [] if page_size is None else positive_integers("--page-size", page_size)
+    calls = [call for used in [[], *combinations] for call in _calls(used, page_sizes, backward)]
     start = time.perf_counter()
     try:
         kernels = {}
-        for type_name, pair, used in itertools.product(dtypes, dims, [[], *combinations]):
-            kernel_set = _core.KernelSet(arch, type_name, *pair, used + passes)
+        for type_name, pair, call in itertools.product(dtypes, dims, calls):
+            kernel_set = _core.KernelSet(arch, type_name, *pair, *call)
             kernels.update(dict.fromkeys(_core.kernel_names(kernel_set), kernel_set))
         folder = _writable_cache()
         cached = _compile(kernels)
@@ -58,6 +64,21 @@ def precompile(
         f"{len(kernels)} kernels for {arch} are in {folder}: {len(kernels) - cached} compiled, "
         f"{cached} already there ({time.perf_counter() - start:.1f} s)"
     )
+
+
+def _calls(used: list[str], page_sizes: list[int], backward: bool) -> list[tuple[list[str], int]]:
+    """The features and page size of each kind of call that can use these; 0 stands for no pages."""
+    calls = []
+    if not set(used) & set(_PAGED_FEATURES):
+        calls.append(([*used, "backward"] if backward else used, 0))
+    if not set(used) & set(_DENSE_FEATURES):
+        calls += [(used, size) for size in page_sizes]
+    if not calls:
+        raise CommandError(
+            f"no call uses --features {','.join(used)}: {' and '.join(_PAGED_FEATURES)} need "
+            f"--page-size, and do not go with any of {', '.join(_DENSE_FEATURES)}"
+        )
+    return calls
 
 
 def _head_and_value_dim(entry: str) -> tuple[int, int]:

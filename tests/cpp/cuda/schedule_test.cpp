@@ -28,7 +28,7 @@ class RandomProblem {
     problem.heads = problem.kv_heads * draw(1, 3);
     problem.band = {draw(0, 1) == 0 ? core::kMaxLength : draw(0, 9),
                     draw(0, 1) == 0 ? core::kMaxLength : draw(0, 3), draw(0, 1) == 0};
-    problem.batch = {sequences, draw(1, 20), draw(0, 20), {}, {}, {}};
+    problem.batch = {sequences, draw(1, 20), draw(0, 20), {}, {}, {}, {}};
     for (int index = 0; index < sequences; ++index) {
       q_offsets_.push_back(q_offsets_.back() + draw(0, 20));
       k_offsets_.push_back(k_offsets_.back() + draw(0, 20));
@@ -40,6 +40,7 @@ class RandomProblem {
                        k_offsets_.back() + draw(0, 9),
                        {q_offsets_.data(), 1},
                        {k_offsets_.data(), 1},
+                       {},
                        {}};
     }
     if (draw(0, 1) == 0) {
