@@ -199,6 +199,7 @@ def test_bench_runs_on_captured_inputs(run, tmp_path):
         ("--set cpu --length 64", "--set brings its own shapes"),
         ("--pass sideways", "--pass is 'sideways'"),
         ("--set decode --device cpu --pass backward", "decode has no backward pass"),
+        ("--set paged-prefill --device cpu --pass backward", "paged attention has no backward"),
         ("--length 0", "--length is '0'"),
         ("--length 2k", "--length is '2k'"),
         ("--heads 8 --kv-heads 3", "does not divide 8"),

@@ -22,6 +22,10 @@ class Case:
     decode: bool = False
     #: Each sequence's own length, at most `length`: packed, or in `decode` the cache's used part.
     lengths: tuple[int, ...] | None = None
+    #: The cache is also held in pages of this many tokens, in random order.
+    page_size: int | None = None
+    #: In `decode`, how many first keys and values all sequences have in common.
+    shared: int = 0
     #: One input entry in a thousand gets ten times a normal added.
     outliers: bool = False
     dropout: float = 0.0
@@ -33,6 +37,10 @@ class Case:
     @property
     def packed(self) -> bool:
         return self.lengths is not None and not self.decode
+
+    @property
+    def paged(self) -> bool:
+        return self.page_size is not None
 
     @property
     def queries(self) -> int:
@@ -52,6 +60,8 @@ class Case:
             "packed": self.packed,
             "bias": self.bias,
             "decode": self.decode,
+            f"pages {self.page_size}": self.paged,
+            f"shared {self.shared}": self.shared > 0,
             "outliers": self.outliers,
             f"dropout {self.dropout}": self.dropout > 0,
             "deterministic": self.deterministic,
@@ -78,7 +88,8 @@ class Case:
     @property
     def kv_bytes(self) -> int:
         """The distinct bytes of K and V that a call must read."""
-        return 2 * sum(self.key_counts) * self.kv_heads * self.dim * ELEMENT_BYTES[self.dtype]
+        keys = sum(self.key_counts) - (self.batch - 1) * self.shared
+        return 2 * keys * self.kv_heads * self.dim * ELEMENT_BYTES[self.dtype]
 
     @property
     def output_bytes(self) -> int:
@@ -98,7 +109,8 @@ class Case:
     @property
     def input_bytes(self) -> int:
         bias = self.score_bytes // self.batch if self.bias else 0
-        return self.qkv_bytes + bias + (self.output_bytes if self.backward else 0)
+        pages = self.kv_bytes if self.paged else 0
+        return self.qkv_bytes + bias + pages + (self.output_bytes if self.backward else 0)
 
     @property
     def result_bytes(self) -> int:

@@ -11,7 +11,7 @@ from .. import terminal
 from ..errors import CommandError
 from ..options import check_writable, comma_list, one_of, positive_integers
 from .case import ELEMENT_BYTES
-from .results import SUBJECT, Absent
+from .results import OURS, Absent
 from .sets import PASSES, SETS, Sweep
 from .tables import print_report
 
@@ -93,9 +93,9 @@ def bench(
     except OSError as error:
         raise CommandError(f"cannot write the results: {error}") from error
     for result in report.results:
-        outcome = result.outcomes.get(SUBJECT)
-        if isinstance(outcome, Absent) and outcome.status == "failed":
-            raise CommandError(f"{SUBJECT} failed on {result.case.label}: {outcome.reason}")
+        for name, outcome in result.outcomes.items():
+            if name in OURS and isinstance(outcome, Absent) and outcome.status == "failed":
+                raise CommandError(f"{name} failed on {result.case.label}: {outcome.reason}")
 
 
 def _check_packages(plotting: bool) -> None:

@@ -7,7 +7,7 @@ import contextlib
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout, scaled_dot_product_attention
 
 import tilewise
+from tilewise import flash_attn
 
 from ..errors import CommandError
 from .case import Case
 from .inputs import Inputs
+from .pages import Pages, to_fp8
+from .results import FP8
 
 #: Returns the output, as a view in the layout of `Inputs.q`.
 Call = Callable[[], torch.Tensor]
@@ -40,6 +43,8 @@ class Contender:
     extra_bytes: Callable[[Case], int] = lambda case: 0
     #: The package it needs, if not PyTorch.
     module: str | None = None
+    #: The cases that it runs without being named.
+    by_default: Callable[[Case], bool] = lambda case: not case.paged
 
 
 def _refuse(features: dict[str, bool]) -> None:
@@ -52,26 +57,84 @@ def _heads_first(inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor, torch.Tens
     return inputs.q.transpose(-3, -2), inputs.k.transpose(-3, -2), inputs.v.transpose(-3, -2)
 
 
-def _tilewise(case: Case, inputs: Inputs) -> Call:
+def _ours(function: Callable[..., Any], *arguments: Any, **options: Any) -> Call:
     def call() -> torch.Tensor:
         try:
-            return tilewise.attention(
-                inputs.q,
-                inputs.k,
-                inputs.v,
-                causal=case.causal,
-                window=None if case.window is None else (case.window, 0),
-                q_offsets=inputs.offsets,
-                k_offsets=inputs.offsets,
-                key_lengths=inputs.key_lengths,
-                bias=inputs.bias,
-                dropout=case.dropout,
-                deterministic=case.deterministic,
-            )
+            out: torch.Tensor = function(*arguments, **options)
         except (TypeError, ValueError) as error:
             raise UnsupportedError(str(error)) from error
+        return out
 
     return call
+
+
+def _unpaged(case: Case, inputs: Inputs) -> Call:
+    return _ours(
+        tilewise.attention,
+        *inputs.qkv,
+        causal=case.causal,
+        window=None if case.window is None else (case.window, 0),
+        q_offsets=inputs.offsets,
+        k_offsets=inputs.offsets,
+        key_lengths=inputs.key_lengths,
+        bias=inputs.bias,
+        dropout=case.dropout,
+        deterministic=case.deterministic,
+    )
+
+
+def _pages(inputs: Inputs) -> Pages:
+    if inputs.pages is None:
+        raise UnsupportedError("runs only the paged cases")
+    return inputs.pages
+
+
+def _paged(case: Case, inputs: Inputs, **options: Any) -> Call:
+    pages = _pages(inputs)
+    arguments = inputs.q, pages.k, pages.v, pages.table, pages.lengths
+    options |= {"q_offsets": inputs.offsets, "causal": case.causal}
+    return _ours(tilewise.paged_attention, *arguments, **options)
+
+
+def _fp8(case: Case, inputs: Inputs) -> Call:
+    pages = _pages(inputs)
+    (k, k_scale), (v, v_scale) = to_fp8(pages.k), to_fp8(pages.v)
+    converted = replace(inputs, pages=replace(pages, k=k, v=v))
+    return _paged(case, converted, k_scale=k_scale, v_scale=v_scale)
+
+
+def _cache(case: Case, inputs: Inputs) -> Call:
+    _refuse({"prefill here": not case.decode})
+    pool = _pages(inputs).k
+    cache = tilewise.PagedKVCache(
+        *(1, case.kv_heads, case.dim),
+        pages=len(pool) + case.batch,
+        page_size=pool.shape[1],
+        dtype=pool.dtype,
+        device=pool.device,
+    )
+    sequences, lasts = [], [count - 1 for count in case.key_counts]
+    for index, last in enumerate(lasts):
+        own = index * case.length
+        tokens = [*range(case.shared), *range(own + case.shared, own + last)]
+        sequences.append(sequence := cache.add(tokens))
+        if (found := cache.length(sequence)) < last:
+            rest = inputs.k[index, found:last], inputs.v[index, found:last]
+            cache.append([sequence], [tokens[found:]]).write(0, *rest)
+    step = cache.append(sequences, counts=[1] * case.batch)
+    step.write(0, inputs.k[range(case.batch), lasts], inputs.v[range(case.batch), lasts])
+    attend = _ours(step.attention, 0, inputs.q[:, 0])
+    attend()  # Whatever a step prepares for its first layer serves all the others.
+    return lambda: attend()[:, None]
+
+
+def _tilewise(case: Case, inputs: Inputs) -> Call:
+    if (pages := inputs.pages) is None:
+        return _unpaged(case, inputs)
+    if not case.decode:
+        return _paged(case, inputs)
+    options = {"cache_seqlens": pages.lengths, "block_table": pages.table}
+    return _ours(flash_attn.flash_attn_with_kvcache, inputs.q, pages.k, pages.v, **options)
 
 
 def _standard(case: Case, inputs: Inputs) -> Call:
@@ -165,12 +228,17 @@ def _flash_package(module_name: str, case: Case, inputs: Inputs) -> Call:
     _refuse({"bias": case.bias, "float32": case.dtype == "float32", "dropout": lacks_dropout})
     module = importlib.import_module(module_name)
     qkv = inputs.qkv
-    options = {
+    options: dict[str, Any] = {
         "causal": case.causal,
         "window_size": (-1, -1) if case.window is None else (case.window, 0),
         "deterministic": case.deterministic,
         **({"dropout_p": case.dropout} if case.dropout else {}),
     }
+    if (pages := inputs.pages) is not None:
+        _refuse({"paged prefill here": not case.decode})
+        table = "block_table" if module_name == "flash_attn" else "page_table"
+        options = {"cache_seqlens": pages.lengths, table: pages.table}
+        return partial(module.flash_attn_with_kvcache, inputs.q, pages.k, pages.v, **options)
     if case.decode:
         return partial(module.flash_attn_with_kvcache, *qkv, cache_seqlens=inputs.key_lengths)
     if case.packed:
@@ -220,21 +288,36 @@ def _keeping_saved_tensors(case: Case) -> contextlib.AbstractContextManager[obje
     return config.patch(donated_buffer=False)  # type: ignore[no-any-return]
 
 
-def _package(name: str, module: str) -> Contender:
-    return Contender(name, partial(_flash_package, module), ("cuda",), module=module)
+def _package(name: str, module: str, **fields: Any) -> Contender:
+    return Contender(name, partial(_flash_package, module), ("cuda",), module=module, **fields)
+
+
+def _backend(
+    name: str, prepare: Callable[[Case, Inputs], Call], device: str, backend: SDPBackend
+) -> Contender:
+    """In paged decode it is the unpaged peer, where all sequences are alike and distinct."""
+
+    def by_default(case: Case) -> bool:
+        return not case.paged or (case.decode and not case.lengths and not case.shared)
+
+    return Contender(name, prepare, (device,), partial(_held_to, backend), by_default=by_default)
 
 
 # Standard attention is last: a GPU keeps its score matrices until the case ends.
 CONTENDERS = {
     contender.name: contender
     for contender in (
-        Contender("tilewise", _tilewise),
-        Contender("cudnn", _cudnn, ("cuda",), partial(_held_to, SDPBackend.CUDNN_ATTENTION)),
+        Contender("tilewise", _tilewise, by_default=lambda case: True),
+        Contender("unpaged", _unpaged, by_default=lambda case: case.paged and not case.decode),
+        Contender("invariant", partial(_paged, batch_invariant=True), by_default=lambda c: c.paged),
+        Contender(FP8, _fp8, by_default=lambda case: case.paged and case.kv_bytes > 1e9),
+        Contender("cache", _cache, by_default=lambda case: case.shared > 0),
+        _backend("cudnn", _cudnn, "cuda", SDPBackend.CUDNN_ATTENTION),
         Contender("fa2", _fa2, ("cuda",), partial(_held_to, SDPBackend.FLASH_ATTENTION)),
         _package("flash-attn", "flash_attn"),
-        _package("fa3", "flash_attn_interface"),
+        _package("fa3", "flash_attn_interface", by_default=lambda c: c.decode or not c.paged),
         Contender("flex", _flex, ("cuda",), _keeping_saved_tensors),
-        Contender("sdpa", _sdpa, ("cpu",), partial(_held_to, SDPBackend.FLASH_ATTENTION)),
+        _backend("sdpa", _sdpa, "cpu", SDPBackend.FLASH_ATTENTION),
         Contender("standard", _standard, extra_bytes=_standard_bytes),
     )
 }
@@ -252,7 +335,8 @@ def _why_absent(contender: Contender, device: torch.device) -> str | None:
 
 
 def every_contender(device: torch.device, cases: Sequence[Case]) -> list[Contender]:
-    present = [c for c in CONTENDERS.values() if _why_absent(c, device) is None]
+    wanted = [c for c in CONTENDERS.values() if any(map(c.by_default, cases))]
+    present = [c for c in wanted if _why_absent(c, device) is None]
     return [c for c in present if c.name != "flex" or any(map(_suits_flex, cases))]
 
 

@@ -10,6 +10,7 @@ import torch
 
 from ..errors import CommandError
 from .case import Case
+from .pages import Pages, scatter
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,16 @@ class Inputs:
     key_lengths: torch.Tensor | None = None
     #: The gradient of the output.
     d_out: torch.Tensor | None = None
+    #: `k` and `v` again, for the contenders that read pages.
+    pages: Pages | None = None
 
     @property
     def qkv(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         return self.q, self.k, self.v
 
     def with_own_cache(self) -> "Inputs":
-        return replace(self, k=self.k.clone(), v=self.v.clone())
+        pages = self.pages and replace(self.pages, k=self.pages.k.clone(), v=self.pages.v.clone())
+        return replace(self, k=self.k.clone(), v=self.v.clone(), pages=pages)
 
 
 @dataclass(frozen=True)
@@ -94,12 +98,17 @@ def make_inputs(case: Case, device: torch.device, activations: Activations | Non
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     q = operand("q", queries, case.heads)
+    k, v = (operand(name, keys, case.kv_heads) for name in "kv")
+    if case.shared:
+        for x in (k, v):
+            x[1:, : case.shared] = x[0, : case.shared]
     return Inputs(
         q=q,
-        k=operand("k", keys, case.kv_heads),
-        v=operand("v", keys, case.kv_heads),
+        k=k,
+        v=v,
         bias=normal(1, case.heads, queries, keys) if case.bias else None,
         offsets=integers([0, *itertools.accumulate(case.key_counts)]) if case.packed else None,
         key_lengths=integers(list(case.lengths)) if case.decode and case.lengths else None,
         d_out=normal(*q.shape) if case.backward else None,
+        pages=scatter(case, k, v) if case.paged else None,
     )

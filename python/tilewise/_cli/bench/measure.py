@@ -16,7 +16,7 @@ from .contenders import Contender, UnsupportedError
 from .inputs import Activations, Inputs, make_inputs
 from .passes import Passes, with_fixed_mask
 from .reference import Reference, WrongResultError
-from .results import Absent, CaseResult, Measured, Outcome
+from .results import Absent, CaseResult, Measured, Outcome, cache_share
 
 # Decode is bound by memory, so its calls rotate over this many times the bytes that L2 holds.
 _L2_MULTIPLE = 4
@@ -58,7 +58,8 @@ def measure(
         memory.require(case.input_bytes + case.result_bytes, device)
         inputs = make_inputs(case, device, activations)
         reference = None if case.dropout else Reference(case, inputs)
-        rotation = [inputs, *(inputs.with_own_cache() for _ in range(_caches(case, device) - 1))]
+        copies = _caches(case, contenders, device) - 1
+        rotation = [inputs, *(inputs.with_own_cache() for _ in range(copies))]
         entrants = []
         for contender in contenders:
             with guard(contender), contender.context(case):
@@ -78,7 +79,7 @@ def measure(
             )
             outcomes.setdefault(entrant.contender.name, measured)
 
-    with _collecting_garbage_afterwards(), guard(*contenders), _working_on(device):
+    with _collecting_garbage_afterwards(), guard(*contenders), working_on(device):
         compete()
     return CaseResult(case, {contender.name: outcomes[contender.name] for contender in contenders})
 
@@ -123,11 +124,12 @@ def _absent(error: Exception) -> Absent:
     return Absent("failed", f"{type(error).__name__}: {reason}")
 
 
-def _caches(case: Case, device: torch.device) -> int:
+def _caches(case: Case, contenders: Sequence[Contender], device: torch.device) -> int:
     if not case.decode or device.type != "cuda":
         return 1
     l2_bytes: int = torch.cuda.get_device_properties(device).L2_cache_size
-    return min(math.ceil(_L2_MULTIPLE * l2_bytes / case.kv_bytes), _MOST_CACHES)
+    smallest = case.kv_bytes * min(cache_share(case, contender.name) for contender in contenders)
+    return min(math.ceil(_L2_MULTIPLE * l2_bytes / smallest), _MOST_CACHES)
 
 
 @contextlib.contextmanager
@@ -149,7 +151,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextlib.contextmanager
-def _working_on(device: torch.device) -> Iterator[None]:
+def working_on(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return

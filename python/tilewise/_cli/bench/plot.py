@@ -7,18 +7,28 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from . import units
-from .case import Case
-from .contenders import CONTENDERS
-from .results import Absent, CaseResult, Measured, Report
+from .results import Absent, CaseResult, Measured, Report, contender_names
 
 # Fixed for each contender, so that plots can be compared; told apart by the colour-blind too.
-_PALETTE = ("#0072b2", "#e69f00", "#009e73", "#f0e442", "#d55e00", "#cc79a7", "#e69f00", "#999999")
-COLOURS = dict(zip(CONTENDERS, _PALETTE, strict=True))
+COLOURS = {
+    "tilewise": "#0072b2",
+    "unpaged": "#56b4e9",
+    "invariant": "#000000",
+    "fp8": "#332288",
+    "cache": "#44aa99",
+    "cudnn": "#e69f00",
+    "fa2": "#009e73",
+    "flash-attn": "#f0e442",
+    "fa3": "#d55e00",
+    "flex": "#cc79a7",
+    "sdpa": "#e69f00",
+    "standard": "#999999",
+}
 _BAR_INCHES = 0.16
 
 
 def draw(report: Report) -> Figure:
-    names = list(report.results[0].outcomes)
+    names = contender_names(report.results)
     heights = [
         0.7 + len(results) * (len(names) + 1) * _BAR_INCHES for results in report.sections.values()
     ]
@@ -26,8 +36,8 @@ def draw(report: Report) -> Figure:
     grid = figure.subplots(len(heights), 2, squeeze=False, sharey="row", height_ratios=heights)
     for (speed, memory), (title, results) in zip(grid, report.sections.items(), strict=True):
         memory.set_xscale("log")
-        _bars(speed, results, lambda case, outcome: case.rate(outcome.seconds))
-        _bars(memory, results, lambda _, outcome: (outcome.peak_bytes or 0) / 2**20)
+        _bars(speed, results, CaseResult.rate)
+        _bars(memory, results, lambda result, name: (result.measured[name].peak_bytes or 0) / 2**20)
         speed.set(title=title, xlabel=f"{results[0].case.rate_unit}, more is faster")
         memory.set(title="Peak memory beyond the inputs", xlabel="MiB, log scale")
         labels = [f"{result.case.label}\n{result.case.dtype}" for result in results]
@@ -40,13 +50,13 @@ def draw(report: Report) -> Figure:
 
 
 def _bars(
-    axes: Axes, results: Sequence[CaseResult], value_of: Callable[[Case, Measured], float]
+    axes: Axes, results: Sequence[CaseResult], value_of: Callable[[CaseResult, str], float]
 ) -> None:
     for row, result in enumerate(results):
         thickness = 1 / (len(result.outcomes) + 1)
         for slot, (name, outcome) in enumerate(result.outcomes.items(), 1):
             y = row - 0.5 + slot * thickness
-            if isinstance(outcome, Measured) and (value := value_of(result.case, outcome)):
+            if isinstance(outcome, Measured) and (value := value_of(result, name)):
                 bar = axes.barh(y, value, thickness, color=COLOURS[name])
                 axes.bar_label(bar, [units.figure(value)], padding=2, fontsize=8)
             elif isinstance(outcome, Absent):

@@ -5,11 +5,19 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from .case import Case
+from .case import ELEMENT_BYTES, Case
 
 SUBJECT = "tilewise"
 BASELINE = "standard"
 FASTEST_PEER = "fastest peer"
+FP8 = "fp8"
+#: The subject, and its other ways to run a paged case. None of them is a peer.
+OURS = (SUBJECT, "unpaged", "invariant", FP8, "cache")
+
+
+def cache_share(case: Case, name: str) -> float:
+    """The size of a contender's cache over that of the case's."""
+    return 1 / ELEMENT_BYTES[case.dtype] if name == FP8 else 1
 
 
 @dataclass(frozen=True)
@@ -44,9 +52,16 @@ class CaseResult:
     def measured(self) -> dict[str, Measured]:
         return {name: o for name, o in self.outcomes.items() if isinstance(o, Measured)}
 
+    def rate(self, name: str) -> float:
+        share = cache_share(self.case, name) if self.case.decode else 1
+        return share * self.case.rate(self.measured[name].seconds)
+
+    def share_of(self, read_bandwidth: float | None, name: str) -> float | None:
+        return self.rate(name) / read_bandwidth if read_bandwidth and self.case.decode else None
+
     def speed_up(self, name: str, over: str) -> float | None:
         seconds = {contender: outcome.seconds for contender, outcome in self.measured.items()}
-        if peers := [time for contender, time in seconds.items() if contender != SUBJECT]:
+        if peers := [time for contender, time in seconds.items() if contender not in OURS]:
             seconds[FASTEST_PEER] = min(peers)
         return seconds[over] / seconds[name] if name in seconds and over in seconds else None
 
@@ -70,9 +85,13 @@ def summarise(results: Sequence[CaseResult], name: str, over: str) -> Summary | 
     return Summary(statistics.geometric_mean(ratios), min(ratios), len(ratios)) if ratios else None
 
 
+def contender_names(results: Sequence[CaseResult]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result.outcomes))
+
+
 def summarise_peers(results: Sequence[CaseResult]) -> dict[str, Summary]:
-    peers = [name for name in results[0].outcomes if name != SUBJECT]
-    if len(set(peers) - {BASELINE}) > 1:
+    peers = [name for name in contender_names(results) if name != SUBJECT]
+    if len(set(peers) - {BASELINE, *OURS}) > 1:
         peers.append(FASTEST_PEER)
     return {peer: summary for peer in peers if (summary := summarise(results, SUBJECT, peer))}
 
@@ -81,6 +100,8 @@ def summarise_peers(results: Sequence[CaseResult]) -> dict[str, Summary]:
 class Report:
     environment: dict[str, str]
     sections: dict[str, list[CaseResult]] = field(default_factory=dict)
+    #: In GB/s. Measured only beside paged decode.
+    read_bandwidth: float | None = None
 
     @property
     def results(self) -> list[CaseResult]:
@@ -95,22 +116,27 @@ class Report:
         sections = [
             {
                 "title": title,
-                "cases": [_case_json(result) for result in results],
+                "cases": [_case_json(result, self.read_bandwidth) for result in results],
                 "speed_up_over": {peer: asdict(s) for peer, s in summarise_peers(results).items()},
             }
             for title, results in self.sections.items()
         ]
-        return {"environment": self.environment, "sections": sections}
+        return {
+            "environment": self.environment,
+            "read_bandwidth": self.read_bandwidth,
+            "sections": sections,
+        }
 
 
-def _case_json(result: CaseResult) -> dict[str, Any]:
+def _case_json(result: CaseResult, read_bandwidth: float | None) -> dict[str, Any]:
     def outcome_json(name: str, outcome: Outcome) -> dict[str, Any]:
         if isinstance(outcome, Absent):
             return asdict(outcome)
         return {
             "status": "ok",
             "seconds": outcome.seconds,
-            "rate": result.case.rate(outcome.seconds),
+            "rate": result.rate(name),
+            "share_of_bandwidth": result.share_of(read_bandwidth, name),
             **asdict(outcome),
             "speed_up": result.speed_up(name, BASELINE),
             "memory_saved": result.memory_saved(name),

@@ -6,9 +6,10 @@ from pathlib import Path
 from .. import terminal
 from ..errors import CommandError
 from . import machine
+from .bandwidth import read_bandwidth
 from .contenders import every_contender, named_contenders
 from .inputs import load_activations
-from .measure import measure
+from .measure import measure, working_on
 from .results import Report
 from .sets import CaseSet, Sweep
 
@@ -41,12 +42,16 @@ def run(
         contenders = named_contenders(contender_names, device)
 
     report = Report({**machine.describe(device), "inputs": str(inputs or "random")})
+    if any(case.paged and case.decode for case in cases.cases):
+        with working_on(device):
+            report.read_bandwidth = read_bandwidth(device)
     with terminal.progress() as progress:
         task = progress.add_task("", total=len(cases.cases))
         for title, members in cases.sections.items():
             for case in members:
                 progress.update(task, description=case.label, refresh=True)
-                result = measure(case, contenders, device, activations=activations)
+                chosen = [c for c in contenders if contender_names or c.by_default(case)]
+                result = measure(case, chosen, device, activations=activations)
                 report.sections.setdefault(title, []).append(result)
                 progress.advance(task)
     return report

@@ -29,15 +29,17 @@ class CaseSet:
         return self._with(lambda cases: dict.fromkeys(replace(c, dtype=dtype) for c in cases))
 
     def in_pass(self, name: str) -> "CaseSet":
-        """Determinism concerns only the backward pass, and decode has none."""
+        """Determinism concerns only the backward pass, and decode and pages have none."""
         sections = {}
         if name != "backward":
             sections.update(self.where(lambda case: not case.deterministic).sections)
         if name != "forward":
-            for title, cases in self.where(lambda case: not case.decode).sections.items():
+            trainable = self.where(lambda case: not (case.decode or case.paged))
+            for title, cases in trainable.sections.items():
                 sections[f"{title}, backward"] = [replace(case, backward=True) for case in cases]
         if not sections:
-            raise CommandError(f"--pass is '{name}', but decode has no backward pass")
+            kind = "decode" if self.cases[0].decode else "paged attention"
+            raise CommandError(f"--pass is '{name}', but {kind} has no backward pass")
         return replace(self, sections=sections)
 
     def _with(self, change: Callable[[list[Case]], Iterable[Case]]) -> "CaseSet":
@@ -92,6 +94,10 @@ def _decode(batch: int, length: int) -> Case:
     return replace(_shape(batch, length, 32, 128), kv_heads=8, decode=True)
 
 
+def _in_pages(*cases: Case) -> list[Case]:
+    return [replace(case, page_size=16) for case in cases]
+
+
 def _in_both_cpu_types(*cases: Case) -> list[Case]:
     return [replace(case, dtype=dtype) for dtype in ("float32", "bfloat16") for case in cases]
 
@@ -124,6 +130,17 @@ _DECODE = [
     replace(_decode(64, 32768), lengths=(512,) * 63 + (32768,)),
 ]
 
+_PAGED_DECODE = _in_pages(*_DECODE, replace(_decode(64, 8192 + 256), shared=8192))
+
+_PAGED_PREFILL = _in_pages(
+    replace(_shape(2, 8192, 32, 128, causal=True), kv_heads=8),
+    _shape(4, 4096, 16, 128, causal=True),
+    _shape(16, 1024, 16, 128, causal=True),
+    _shape(4, 4096, 32, 64, causal=True),
+    _shape(4, 4096, 8, 256, causal=True),
+    replace(_shape(16, 4096, 16, 128, causal=True), lengths=_PACKED_LENGTHS),
+)
+
 _CPU = _in_both_cpu_types(
     _shape(8, 512, 12, 64),
     _shape(1, 1024, 12, 64, causal=True),
@@ -143,6 +160,11 @@ SETS = {
         {"CPU cases": _CPU, "CPU decode": _in_both_cpu_types(_decode(8, 8192))},
         device="cpu",
         compact=True,
+    ),
+    "paged-decode": CaseSet({"Paged decode": _PAGED_DECODE}, device="cuda"),
+    "paged-prefill": CaseSet({"Paged prefill": _PAGED_PREFILL}, device="cuda"),
+    "paged-cpu": CaseSet(
+        {"Paged CPU decode": _in_pages(*_in_both_cpu_types(_decode(8, 8192)))}, device="cpu"
     ),
     "accuracy": CaseSet({"Accuracy": _ACCURACY}),
 }

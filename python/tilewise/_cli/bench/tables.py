@@ -23,6 +23,8 @@ _MOST_SPACED_COLUMNS = 4
 
 def print_report(console: Console, report: Report, *, compact: bool) -> None:
     console.print(report.heading)
+    if report.read_bandwidth is not None:
+        console.print(f"Memory is read at {units.figure(report.read_bandwidth)} GB/s.")
     for title, results in report.sections.items():
         if compact:
             console.print("", _rates(title, results))
@@ -30,7 +32,7 @@ def print_report(console: Console, report: Report, *, compact: bool) -> None:
                 console.print(note, style="dim")
         else:
             for result in results:
-                console.print("", _details(result))
+                console.print("", _details(result, report.read_bandwidth))
                 for note in _notes(result):
                     console.print(note, style="dim")
         if summarise_peers(results):
@@ -63,24 +65,33 @@ def _notes(result: CaseResult) -> list[str]:
     ]
 
 
-def _details(result: CaseResult) -> Table:
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def _details(result: CaseResult, read_bandwidth: float | None) -> Table:
     case = result.case
     headers = ["time", case.rate_unit, "peak memory", "error"]
-    if BASELINE in result.outcomes:
+    if case.paged:
+        headers += [f"vs {SUBJECT}", *(["of bandwidth"] if case.decode else [])]
+    elif BASELINE in result.outcomes:
         headers += ["speed-up", "memory saved"]
     table = _table(f"{case.label} {case.dtype}", "contender", *headers)
     for name, outcome in result.outcomes.items():
         if isinstance(outcome, Absent):
             table.add_row(name, outcome.status, style="yellow")
             continue
-        saved = result.memory_saved(name)
+        if case.paged:
+            ratio, share = result.speed_up(name, SUBJECT), result.share_of(read_bandwidth, name)
+        else:
+            ratio, share = result.speed_up(name, BASELINE), result.memory_saved(name)
         cells = [
             units.duration(outcome.seconds),
-            units.figure(case.rate(outcome.seconds)),
+            units.figure(result.rate(name)),
             "-" if outcome.peak_bytes is None else units.size(outcome.peak_bytes),
             f"{outcome.error:.1e}",
-            _ratio(result.speed_up(name, BASELINE)),
-            "-" if saved is None else f"{saved:.1%}",
+            _ratio(ratio),
+            _percent(share),
         ]
         table.add_row(name, *cells[: len(headers)], style="bold" if name == SUBJECT else None)
     return table

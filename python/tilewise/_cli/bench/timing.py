@@ -41,7 +41,7 @@ class EagerTimer:
                 return elapsed / count
 
 
-def _gpu_seconds(work: Callable[[], object], repeats: int = 1) -> float:
+def gpu_seconds(work: Callable[[], object], repeats: int = 1) -> float:
     start: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
     end: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
     start.record()
@@ -57,7 +57,7 @@ class GraphTimer:
     """The calls must be warm, and the current stream must not be the default one."""
 
     def __init__(self, calls: Sequence[Pass]) -> None:
-        wanted = min(_GRAPH_SECONDS / _gpu_seconds(calls[0]), _MOST_GRAPH_CALLS)
+        wanted = min(_GRAPH_SECONDS / gpu_seconds(calls[0]), _MOST_GRAPH_CALLS)
         # The graph holds only addresses; the calls keep the tensors behind them alive.
         self._calls = list(calls) * math.ceil(wanted / len(calls))
         self._graph = torch.cuda.CUDAGraph()
@@ -68,7 +68,7 @@ class GraphTimer:
         self._graph.replay()  # The first replay uploads the graph.
         for result in self.results:
             result.fill_(math.nan)  # An element that a replay leaves unwritten must show.
-        self._replays = max(round(ROUND_SECONDS / _gpu_seconds(self._graph.replay)), 1)
+        self._replays = max(round(ROUND_SECONDS / gpu_seconds(self._graph.replay)), 1)
 
     def round(self) -> float:
-        return _gpu_seconds(self._graph.replay, self._replays) / len(self._calls)
+        return gpu_seconds(self._graph.replay, self._replays) / len(self._calls)
