@@ -74,7 +74,7 @@ struct Pages {
 
 // Groups of sequences whose first keys lie in the same slots. Each member has one query and no
 // padding, and its own key is not among the shared ones. Members take neighbouring places in a list
-// of all sequences. The table has a row for each sequence, and kColumns columns.
+// of all sequences. The table has a row for each sequence, and kColumns columns of 32 bits.
 struct SharedPrefixes {
   enum Column : u8 {
     kKeys,        // how many keys sequence `row` shares with its group; 0 if it is in none
@@ -103,7 +103,8 @@ struct SharedPrefixes {
 
  private:
   [[nodiscard]] TILEWISE_INLINE int bounded(int row, Column column, int most) const {
-    return static_cast<int>(clamped<i64>(table.at(row, column), 0, most));
+    const char* entry = static_cast<const char*>(table.entries.data) + table.index(row, column) * 4;
+    return clamped(load_unaligned<int>(entry), 0, most);
   }
 };
 

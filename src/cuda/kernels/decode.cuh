@@ -179,7 +179,6 @@ TILEWISE_INLINE void assume_plain(const DecodeParameters& parameters) {
   const core::AttentionProblem& problem = parameters.problem;
   __builtin_assume(problem.batch.q_offsets.data == nullptr);
   __builtin_assume(problem.batch.key_starts.data == nullptr);
-  __builtin_assume(problem.shared_prefixes.table.entries.data == nullptr);
   __builtin_assume(!problem.batch.key_lengths.wide);
   __builtin_assume(!problem.pages.table.entries.wide);
 }

@@ -17,7 +17,7 @@ struct DecodeConfig {
   int granule = 16;
   bool whole_vectors =
       true;           // Q and the output are aligned, and all rows are multiples of 16 bytes
-  bool plain = true;  // no offsets, padding, shared prefixes or 64-bit indices
+  bool plain = true;  // no offsets, padding or 64-bit indices
   bool scales_first = false;
 
   [[nodiscard]] TILEWISE_INLINE constexpr int threads() const { return 32 * warps; }

@@ -6,65 +6,42 @@
 
 namespace tilewise::kernels {
 
-// Four columns of one row, summed over its parts. A warp takes 4 * part_lanes columns, of
-// 32 / part_lanes parts at a time.
+// Four columns of one row, summed over its parts. Lanes that hold the same columns take the parts
+// in turn.
 class JoinedColumns {
  public:
   tile::RowStatistics statistics;
   float sums[4] = {};
 
   TILEWISE_INLINE JoinedColumns(const JoinParameters& parameters, int head, int column)
-      : part_lanes_(parameters.schedule.part_lanes),
-        first_part_(ptx::lane() / part_lanes_),
-        parts_at_a_time_(ptx::kWarpThreads / part_lanes_),
-        pairs_per_slot_(parameters.problem.heads),
-        fours_per_slot_(pairs_per_slot_ * (parameters.partials.width / 4)),
-        pairs_(reinterpret_cast<const float2*>(parameters.partials.statistics) + head),
-        fours_(reinterpret_cast<const float4*>(parameters.partials.outputs) +
-               (core::i64{head} * parameters.partials.width +
-                min(column, parameters.partials.width - 4)) / 4) {}
+      : partials_(parameters.partials),
+        lane_bits_(parameters.schedule.lane_bits),
+        heads_(parameters.problem.heads),
+        head_(head),
+        column_(min(column, partials_.width - 4)) {}
 
+  // A short call takes as long as its chain of instructions, so few parts get a short one.
   TILEWISE_INLINE void add(const PartSlots& parts, int query) {
-    constexpr int kInFlight = 9;
+    const int at_a_time = ptx::kWarpThreads >> lane_bits_;
+    int first = ptx::lane() >> lane_bits_;
 #pragma unroll 1
-    for (int first = first_part_; first < parts.count; first += kInFlight * parts_at_a_time_) {
-      float2 pairs[kInFlight];
-      float4 fours[kInFlight];
-      float max = statistics.max;
-#pragma unroll
-      for (int turn = 0; turn < kInFlight; ++turn) {
-        const int part = first + turn * parts_at_a_time_;
-        const core::u32 slot = parts.of(part) + query;
-        pairs[turn] = part < parts.count ? pairs_[core::u64{slot} * pairs_per_slot_]
-                                         : float2{tile::RowStatistics::kLowest, 0};
-        fours[turn] = part < parts.count ? fours_[core::u64{slot} * fours_per_slot_] : float4{};
-      }
-#pragma unroll
-      for (const float2& pair : pairs) {
-        max = fmaxf(max, pair.x);
-      }
-      raise_max(max);
-#pragma unroll
-      for (int turn = 0; turn < kInFlight; ++turn) {
-        const float weight = weight_of(pairs[turn].x);
-        statistics.sum = fmaf(pairs[turn].y, weight, statistics.sum);
-        sums[0] = fmaf(fours[turn].x, weight, sums[0]);
-        sums[1] = fmaf(fours[turn].y, weight, sums[1]);
-        sums[2] = fmaf(fours[turn].z, weight, sums[2]);
-        sums[3] = fmaf(fours[turn].w, weight, sums[3]);
-      }
+    for (; first + 3 * at_a_time < parts.count; first += 9 * at_a_time) {
+      add_some<9>(parts, query, first, at_a_time);
+    }
+    if (first < parts.count) {
+      add_some<3>(parts, query, first, at_a_time);
     }
   }
 
   TILEWISE_INLINE void join_lanes() {
     float max = statistics.max;
 #pragma unroll 1
-    for (int distance = part_lanes_; distance < ptx::kWarpThreads; distance *= 2) {
+    for (int distance = 1 << lane_bits_; distance < ptx::kWarpThreads; distance *= 2) {
       max = fmaxf(max, ptx::from_lane_xor(max, distance));
     }
     raise_max(max);
 #pragma unroll 1
-    for (int distance = part_lanes_; distance < ptx::kWarpThreads; distance *= 2) {
+    for (int distance = 1 << lane_bits_; distance < ptx::kWarpThreads; distance *= 2) {
       statistics.sum += ptx::from_lane_xor(statistics.sum, distance);
 #pragma unroll
       for (float& sum : sums) {
@@ -74,6 +51,37 @@ class JoinedColumns {
   }
 
  private:
+  template <int kCount>
+  TILEWISE_INLINE void add_some(const PartSlots& parts, int query, int first, int step) {
+    float2 pairs[kCount];
+    float4 fours[kCount];
+#pragma unroll
+    for (int turn = 0; turn < kCount; ++turn) {
+      const int part = first + turn * step;
+      const core::u32 row = (parts.of(part) + query) * heads_ + head_;
+      const float* four =
+          partials_.outputs + column_ + core::u64{row} * static_cast<core::u32>(partials_.width);
+      pairs[turn] = part < parts.count ? reinterpret_cast<const float2*>(partials_.statistics)[row]
+                                       : float2{tile::RowStatistics::kLowest, 0};
+      fours[turn] = part < parts.count ? *reinterpret_cast<const float4*>(four) : float4{};
+    }
+    float max = statistics.max;
+#pragma unroll
+    for (const float2& pair : pairs) {
+      max = fmaxf(max, pair.x);
+    }
+    raise_max(max);
+#pragma unroll
+    for (int turn = 0; turn < kCount; ++turn) {
+      const float weight = weight_of(pairs[turn].x);
+      statistics.sum = fmaf(pairs[turn].y, weight, statistics.sum);
+      sums[0] = fmaf(fours[turn].x, weight, sums[0]);
+      sums[1] = fmaf(fours[turn].y, weight, sums[1]);
+      sums[2] = fmaf(fours[turn].z, weight, sums[2]);
+      sums[3] = fmaf(fours[turn].w, weight, sums[3]);
+    }
+  }
+
   [[nodiscard]] TILEWISE_INLINE float weight_of(float max) const {
     return ptx::exp2_approx((max - statistics.max) * tile::kLog2E);
   }
@@ -89,13 +97,11 @@ class JoinedColumns {
     }
   }
 
-  int part_lanes_;
-  int first_part_;
-  int parts_at_a_time_;
-  core::u32 pairs_per_slot_;
-  core::u64 fours_per_slot_;
-  const float2* pairs_;
-  const float4* fours_;
+  const PartialRows& partials_;
+  int lane_bits_;
+  int heads_;
+  int head_;
+  int column_;
 };
 
 // A table of prefixes that contradicts itself may leave a member's list unwritten.
@@ -124,49 +130,61 @@ TILEWISE_INLINE void write_joined_columns(const core::AttentionProblem& problem,
   }
 }
 
+// `query` counts within its tile of rows. `at.head` is the first of this warp's heads.
+template <core::Element kType, class Variant>
+TILEWISE_INLINE void join_heads(const JoinParameters& parameters, const PartSlots& own,
+                                const PartSlots& prefix, int query, RowPlace at, int column) {
+  const JoinSchedule& schedule = parameters.schedule;
+#pragma unroll 1
+  for (; at.head < parameters.problem.heads; at.head += schedule.heads_at_a_time) {
+    JoinedColumns joined(parameters, at.head, column);
+    PartSlots parts = own;
+#pragma unroll 1
+    for (int lists = prefix.count > 0 ? 2 : 1; lists > 0; --lists, parts = prefix) {
+      joined.add(parts, query);
+    }
+    joined.join_lanes();
+    if (ptx::lane() >> schedule.lane_bits == 0) {
+      write_joined_columns<kType, Variant>(parameters.problem, at, column, joined);
+    }
+  }
+}
+
 template <core::Element kType, class Variant>
 TILEWISE_INLINE void join_parts(const JoinParameters& parameters) {
+  using core::u32;
   const core::AttentionProblem& problem = parameters.problem;
   const JoinSchedule& schedule = parameters.schedule;
-  const int stretches = schedule.stretches(problem);
   ptx::allow_next_kernel();
-  const auto join_stretch = [&](core::i64 /*index*/, const RowPlace& task) {
-    const int column =
-        (task.row % stretches * schedule.part_lanes + ptx::lane() % schedule.part_lanes) * 4;
-    // The kernels before this one have already waited for whatever wrote the lengths.
-    const core::Sequence sequence = problem.batch.sequence(task.batch);
-    const Route route = parameters.routes.of(sequence);
-    const bool has_prefix = parameters.routes.shared_keys(problem, task.batch, sequence) > 0;
-    const JoinedColumns nothing(parameters, task.head, column);
-#pragma unroll 1
-    for (int query = task.row / stretches; route != Route::Tiles && query < sequence.queries;
-         query += schedule.queries_at_a_time) {
-      const int row_tile = route == Route::Decode ? 0 : query / schedule.tile_queries;
-      const PartSlots* list = &parameters.partials.of_tile(task.batch, row_tile);
-      ptx::wait_for_previous_kernel();
-      const PartSlots own = *list;
-      const PartSlots prefix =
-          has_prefix ? checked_prefix_parts(parameters.partials, task.batch) : PartSlots{};
-      if (own.count == 0) {
-        continue;
-      }
-      JoinedColumns joined = nothing;
-      PartSlots parts = own;
-#pragma unroll 1
-      for (int lists = has_prefix ? 2 : 1; lists > 0; --lists, parts = prefix) {
-        joined.add(parts, query - row_tile * schedule.tile_queries);
-      }
-      joined.join_lanes();
-      if (ptx::lane() < schedule.part_lanes) {
-        write_joined_columns<kType, Variant>(
-            problem, {task.batch, task.head, sequence.q_start + query}, column, joined);
-      }
-    }
-  };
-  for_each_row(problem.batch.sequences, problem.heads, schedule.queries_at_a_time * stretches,
-               join_stretch);
-  // Whatever follows waits only for this kernel.
+  const u32 task = blockIdx.x * (kRowKernelThreads / ptx::kWarpThreads) + ptx::warp();
+  const u32 row = task / schedule.stretches;
+  const u32 query_lane = row / schedule.heads_at_a_time;
+  const auto index = static_cast<int>(query_lane / schedule.queries_at_a_time);
+  if (index >= problem.batch.sequences) {
+    return;
+  }
+  const auto head = static_cast<int>(row % schedule.heads_at_a_time);
+  const int column = 4 * ((static_cast<int>(task % schedule.stretches) << schedule.lane_bits) +
+                          ptx::lane() % (1 << schedule.lane_bits));
+
+  // The kernels before this one have already waited for whatever wrote the lengths.
+  __builtin_assume(problem.batch.k_offsets.data == nullptr);
+  const core::Sequence sequence = problem.batch.sequence(index);
+  const Route route = parameters.routes.of(sequence);
+  const bool has_prefix = parameters.routes.shared_keys(problem, index, sequence) > 0;
   ptx::wait_for_previous_kernel();
+#pragma unroll 1
+  for (auto query = static_cast<int>(query_lane % schedule.queries_at_a_time);
+       route != Route::Tiles && query < sequence.queries; query += schedule.queries_at_a_time) {
+    const int row_tile = route == Route::Decode ? 0 : query / schedule.tile_queries;
+    const PartSlots own = parameters.partials.of_tile(index, row_tile);
+    const PartSlots prefix =
+        has_prefix ? checked_prefix_parts(parameters.partials, index) : PartSlots{};
+    if (own.count > 0) {
+      join_heads<kType, Variant>(parameters, own, prefix, query - row_tile * schedule.tile_queries,
+                                 {index, head, sequence.q_start + query}, column);
+    }
+  }
 }
 
 }  // namespace tilewise::kernels

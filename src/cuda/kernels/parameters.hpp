@@ -46,11 +46,12 @@ struct DecodeParameters {
 struct JoinSchedule {
   int tile_queries = 1;       // of the forward kernel
   int queries_at_a_time = 1;  // of one sequence
-  int part_lanes = 32;        // lanes that read one part, four columns each
+  int heads_at_a_time = 1;    // of one query
+  int stretches = 1;          // of columns in a row, each for a warp of its own
+  int lane_bits = 5;          // 2^lane_bits lanes read a stretch of one part, four columns each
 
-  // How many warps share a row.
-  [[nodiscard]] TILEWISE_INLINE int stretches(const core::AttentionProblem& problem) const {
-    return core::ceil_div(problem.value_dim, 4 * part_lanes);
+  [[nodiscard]] TILEWISE_INLINE core::u32 warps_per_sequence() const {
+    return queries_at_a_time * heads_at_a_time * stretches;
   }
 };
 

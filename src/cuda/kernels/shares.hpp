@@ -44,8 +44,10 @@ struct Job {
 
   [[nodiscard]] TILEWISE_INLINE bool is_prefix() const { return first_place >= 0; }
 
-  // Starting and ending a tile of rows counts as one more step.
-  [[nodiscard]] TILEWISE_INLINE int tile_cost() const { return walk.tiles.size() + 1; }
+  // Sequences may be many and short, so starting and ending one counts as a step.
+  [[nodiscard]] TILEWISE_INLINE int tile_cost() const {
+    return walk.tiles.size() + (is_prefix() ? 0 : 1);
+  }
   [[nodiscard]] TILEWISE_INLINE core::i64 cost() const {
     return core::i64{row_tiles} * tile_cost();
   }
@@ -90,6 +92,7 @@ struct Share {
 struct ShareSchedule {
   Route route = Route::Decode;
   bool takes_prefixes = false;
+  bool takes_sequences = true;
   int teams = 0;
   int fewest_steps = 1;  // in a share
   int tile_queries = 1;
@@ -98,7 +101,7 @@ struct ShareSchedule {
   [[nodiscard]] TILEWISE_INLINE int slots() const { return 2 * teams * tile_queries; }
 
   [[nodiscard]] TILEWISE_INLINE int jobs(const core::Batch& batch) const {
-    return takes_prefixes ? 2 * batch.sequences : batch.sequences;
+    return takes_prefixes && takes_sequences ? 2 * batch.sequences : batch.sequences;
   }
 
   [[nodiscard]] TILEWISE_INLINE Job job(const core::AttentionProblem& problem, const Routes& routes,
@@ -109,7 +112,10 @@ struct ShareSchedule {
     int members = 0;
     if (takes_prefixes && job.batch < 0) {
       const core::Range group = problem.shared_prefixes.group(index, sequences);
-      members = group.begin == index ? group.size() : 0;
+      if (group.begin != index || group.size() == 0) {
+        return job;
+      }
+      members = group.size();
       job.batch = problem.shared_prefixes.member(index, sequences);
       job.first_place = index;
     }

@@ -107,9 +107,9 @@ void PagedPlan::run(core::AttentionProblem problem, const Execution& execution) 
   }
   if (state.join != nullptr) {
     const kernels::JoinParameters parameters = {problem, choice.routes, choice.join, partials};
-    const i64 warps = i64{problem.batch.sequences} * problem.heads * choice.join.queries_at_a_time *
-                      choice.join.stretches(problem);
-    state.join->launch({.blocks = blocks_for_rows(*state.gpu, warps),
+    const i64 warps = i64{problem.batch.sequences} * choice.join.warps_per_sequence();
+    state.join->launch({.blocks = static_cast<unsigned>(
+                            core::ceil_div<i64>(warps, kernels::kRowKernelThreads / 32)),
                         .threads = kernels::kRowKernelThreads,
                         .stream = execution.stream,
                         .overlaps_previous = true},

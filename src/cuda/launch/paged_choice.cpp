@@ -63,8 +63,8 @@ int choose_teams(const core::AttentionProblem& problem, i64 workers, i64 most_ti
 
 bool is_plain(const core::AttentionProblem& problem) {
   const core::Batch& batch = problem.batch;
-  return !batch.packed() && batch.key_starts.data == nullptr && !problem.shared_prefixes.given() &&
-         !batch.key_lengths.wide && !problem.pages.table.entries.wide;
+  return !batch.packed() && batch.key_starts.data == nullptr && !batch.key_lengths.wide &&
+         !problem.pages.table.entries.wide;
 }
 
 DecodeKernel choose_decode_kernel(const core::AttentionProblem& problem,
@@ -85,10 +85,14 @@ DecodeKernel choose_decode_kernel(const core::AttentionProblem& problem,
        .scales_first = needs_scaling_first(problem)},
       choose_parts(problem, true, false)};
   kernels::DecodeConfig& config = kernel.config;
-  const int step_keys = forced.find("step_keys").value_or(config.stage_bytes() <= 4096 ? 32 : 16);
+  // Four warps leave registers for the next kernel to start beside them, and make fewer parts. But
+  // they are too few to widen FP8, or to attend to short rows, as fast as memory delivers them.
+  const bool is_light = config.page_type == config.type && config.stage_bytes() >= 8192;
+  const int step_bytes = config.page_type != config.type ? 4096 : is_light ? 16384 : 8192;
+  const int step_keys = forced.find("step_keys").value_or(step_bytes / config.stage_bytes() * 16);
   config.tile_columns = step_keys > 16 ? 32 : 16;
   const int buffers = kernels::sm90::kSharedMemoryBytes / config.stage_bytes();
-  config.warps = std::clamp(forced.find("warps").value_or(buffers >= 16 ? 8 : 4), 1, buffers / 2);
+  config.warps = std::clamp(forced.find("warps").value_or(is_light ? 4 : 8), 1, buffers / 2);
   config.stages = std::clamp(forced.find("stages").value_or(3), 2, buffers / config.warps);
   return kernel;
 }
@@ -127,6 +131,7 @@ void add_forward_shares(PagedChoice& choice, ForwardChoice& forward, bool takes_
                                  config.tile_columns, forced);
   choice.forward_shares = {.route = Route::Shares,
                            .takes_prefixes = takes_prefixes,
+                           .takes_sequences = may_take(Route::Shares, choice.routes, problem.batch),
                            .teams = teams,
                            .fewest_steps = 2,
                            .tile_queries = tile_queries,
@@ -138,21 +143,24 @@ void add_forward_shares(PagedChoice& choice, ForwardChoice& forward, bool takes_
   choice.routes.prefix_unit = config.tile_columns;
 }
 
-// Few rows have many parts each, so they are spread over more warps.
+// One wave of warps: few rows have many parts each and are spread out, many rows share a warp.
 kernels::JoinSchedule choose_join(const PagedChoice& choice, const core::AttentionProblem& problem,
                                   const Hardware& hardware, const problem::Overrides& forced) {
   const core::Batch& batch = problem.batch;
   const int queries = static_cast<int>(typical_extent(batch).queries);
+  const int fours = ceil_div(problem.value_dim, 4);
+  const i64 wave = i64{forced.find("join_warps").value_or(16)} * hardware.multiprocessors;
   kernels::JoinSchedule join = {
       .tile_queries = choice.forward_shares.tile_queries,
-      .queries_at_a_time = batch.packed() ? std::min(queries, 8) : queries,
-      .part_lanes = static_cast<int>(
-          std::bit_ceil(static_cast<unsigned>(std::min(ceil_div(problem.value_dim, 4), 32))))};
+      .queries_at_a_time = batch.packed() ? std::min(queries, 4) : queries,
+      .lane_bits = std::min<int>(std::bit_width(static_cast<unsigned>(fours - 1)), 5)};
   const i64 rows = i64{batch.sequences} * problem.heads * join.queries_at_a_time;
-  const i64 warps = i64{forced.find("join_warps").value_or(16)} * hardware.multiprocessors;
-  while (join.part_lanes > 2 && 2 * rows * join.stretches(problem) <= warps) {
-    join.part_lanes /= 2;
+  while (join.lane_bits > 2 && 2 * rows * ceil_div(fours, 1 << join.lane_bits) <= wave) {
+    --join.lane_bits;
   }
+  join.stretches = ceil_div(fours, 1 << join.lane_bits);
+  join.heads_at_a_time = static_cast<int>(
+      std::clamp<i64>(problem.heads * wave / (rows * join.stretches), 1, problem.heads));
   return join;
 }
 

@@ -171,6 +171,7 @@ class AppliedPart {
 // `buffer` is the calling warp's own kBufferBytes of shared memory.
 template <class... Applied>
 struct Variant : Applied... {
+  static constexpr bool kHasParts = sizeof...(Applied) > 0;
   static constexpr bool kTransformsScores = (Applied::kTransformsScores || ...);
   static constexpr bool kDropsWeights = (Applied::kDropsWeights || ...);
   static constexpr int kBufferBytes = (Applied::kBufferBytes + ... + 0);

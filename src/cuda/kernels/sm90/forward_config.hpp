@@ -38,6 +38,10 @@ struct ForwardConfig {
     return warpgroups * tile::kWarpgroupRows;
   }
   [[nodiscard]] TILEWISE_INLINE constexpr int consumer_warps() const { return 4 * warpgroups; }
+  // A gather takes long enough to be worth the producers' spare warp.
+  [[nodiscard]] TILEWISE_INLINE constexpr int query_loaders() const {
+    return q_granule != tile::kByTma && warpgroups > 1 ? 2 : 1;
+  }
   [[nodiscard]] TILEWISE_INLINE constexpr int threads() const { return 128 * (warpgroups + 1); }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_bytes() const {

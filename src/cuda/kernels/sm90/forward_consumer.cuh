@@ -128,7 +128,7 @@ class ForwardConsumer {
     tile_ = walk_.tiles.begin;
     softmax_ = {};
     tile::ThreadRows rows = rows_of(work);
-    if (C.takes_shares && work.first_place >= 0) {
+    if (C.takes_shares && Variant::kHasParts && work.first_place >= 0) {
       align_with_members(rows, work.first_place);
     }
     visible_[0] = problem_.band.keys(rows.sequence, rows.index[0]);

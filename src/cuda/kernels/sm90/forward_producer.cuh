@@ -20,8 +20,8 @@ class ForwardProducer {
       claim_work_and_load_keys();
     } else if (warp == 1) {
       load_values();
-    } else if (warp == 2) {
-      load_queries();
+    } else if (warp - 2 < C.query_loaders()) {
+      load_queries(C.query_loaders() > 1 ? warp - 2 : 0);
     }
   }
 
@@ -107,7 +107,7 @@ class ForwardProducer {
     }
   }
 
-  TILEWISE_INLINE void load_queries() {
+  TILEWISE_INLINE void load_queries(int first_group) {
     if constexpr (C.q_granule == tile::kByTma) {
       ptx::prefetch_tensor_map(&parameters_.q_map);
     }
@@ -122,7 +122,7 @@ class ForwardProducer {
         }
       }
 #pragma unroll 1
-      for (int group = 0; group < C.warpgroups; ++group) {
+      for (int group = first_group; group < C.warpgroups; group += C.query_loaders()) {
         shared_.q_barriers[group].emptied[0].wait(parity);
         load_query_tile(work, group);
       }
@@ -163,8 +163,8 @@ class ForwardProducer {
     if (C.takes_shares && work.first_place >= 0) {
       const core::Batch& batch = problem_.batch;
       const int member = problem_.shared_prefixes.member(work.first_place + query, batch.sequences);
-      const core::Sequence own = batch.sequence(member);
-      return own.queries > 0 ? problem_.q.at<const core::u16>(member, head, own.q_start) : nullptr;
+      const int start = batch.packed() ? batch.q_offsets.bounded(member, 0, batch.q_rows - 1) : 0;
+      return problem_.q.at<const core::u16>(member, head, start);
     }
     return problem_.q.at<const core::u16>(work.batch, head, work.sequence.q_start + query);
   }

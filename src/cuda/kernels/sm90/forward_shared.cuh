@@ -29,7 +29,8 @@ struct ForwardShared {
     }
     k_barriers.init(C.consumer_warps());
     v_barriers.init(C.consumer_warps());
-    work.barriers.init(C.consumer_warps() + 2);  // the warps that load Q and V read it too
+    // The warps that load Q and V read it too.
+    work.barriers.init(C.consumer_warps() + C.query_loaders() + 1);
   }
 };
 
