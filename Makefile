@@ -35,6 +35,8 @@ test-sanitize test-aarch64: test-%: $(VENV)/tools
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
+	$(BIN)/tilewise generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --max-new-tokens 40 \
+	  --prompt 'Why is the sky blue?' --prompt 'Why is the sea salty?' --prompt 'Name three fish.'
 
 check: check-format check-python check-tidy
 

@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   array_library.cpp attention.cpp diagnostics.cpp merge.cpp module.cpp options.cpp
-  paged.cpp paged_cache.cpp)
+  paged.cpp paged_cache.cpp scheduler.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_core PRIVATE TILEWISE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE tilewise::tilewise)

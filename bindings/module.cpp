@@ -25,6 +25,7 @@ NB_MODULE(_core, module) {
   tilewise::bindings::bind_attention(module);
   tilewise::bindings::bind_paged(module);
   tilewise::bindings::bind_paged_cache(module);
+  tilewise::bindings::bind_scheduler(module);
   tilewise::bindings::bind_merge(module);
   tilewise::bindings::bind_diagnostics(module);
 }

@@ -7,6 +7,7 @@ namespace tilewise::bindings {
 void bind_attention(nanobind::module_& module);
 void bind_paged(nanobind::module_& module);
 void bind_paged_cache(nanobind::module_& module);
+void bind_scheduler(nanobind::module_& module);
 void bind_merge(nanobind::module_& module);
 void bind_diagnostics(nanobind::module_& module);
 

@@ -1,5 +1,7 @@
 """Exact attention in linear memory, on NVIDIA Hopper GPUs and on CPUs."""
 
+import typing as _typing
+
 from tilewise import _nvrtc, flash_attn
 from tilewise._api import attention, merge, scaled_dot_product_attention
 from tilewise._core import PoolFullError, UnknownSequenceError, __version__
@@ -20,3 +22,15 @@ __all__ = [
 ]
 
 _nvrtc.register_wheel_folders()
+
+# Engine needs PyTorch and Transformers, so it is imported on first use, and not by `import *`.
+if _typing.TYPE_CHECKING:
+    from tilewise._engine.engine import Engine as Engine
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "Engine":
+            raise AttributeError(f"module 'tilewise' has no attribute '{name}'")
+        from tilewise._engine.engine import Engine
+
+        return Engine

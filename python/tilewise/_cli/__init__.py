@@ -6,6 +6,7 @@ import typer
 
 from .bench.command import bench
 from .errors import CommandError
+from .generate.command import generate
 from .info import info
 from .precompile import precompile
 
@@ -16,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (info, precompile, bench):
+for command in (generate, info, precompile, bench):
     app.command()(command)
 
 

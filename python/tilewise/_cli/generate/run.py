@@ -1,0 +1,109 @@
+"""Feeds the prompts to an engine, and its results to a writer."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from ..._engine.engine import Engine
+from ..._engine.request import Request, Settings
+from .. import terminal
+from ..bench.machine import named_device
+from ..errors import CommandError
+from . import output
+from .prompts import Entry
+
+
+def checked_settings(**settings: Any) -> dict[str, Any]:
+    try:
+        Settings(**settings)
+    except ValueError as error:
+        name, _, rest = str(error).partition(" ")
+        raise CommandError(f"--{name.replace('_', '-')} {rest}") from error
+    return settings
+
+
+def start_engine(model: str, device: str | None, dtype: str | None, pages: int | None) -> Engine:
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        return Engine(
+            model,
+            device=None if device is None else named_device(device),
+            dtype=None if dtype is None else getattr(torch, dtype),
+            pages=pages,
+        )
+    except (OSError, RuntimeError, TypeError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise CommandError(f"cannot run the model {model}: {cause}") from error
+
+
+def serve(
+    engine: Engine,
+    entries: list[Entry],
+    settings: dict[str, Any],
+    writer: output.PlainText | output.JsonLines,
+) -> int:
+    """Returns the exit status."""
+    start = time.perf_counter()
+    requests = {_submit(engine, entry, settings): entry for entry in entries}
+    unfinished = dict(requests)
+    progress = terminal.progress()
+    task = progress.add_task("", total=len(entries))
+    tokens = 0
+    with _deferred_interrupt() as interrupted:
+        try:
+            touched = list(requests)
+            while True:
+                for request in touched:
+                    if request.finished and request in unfinished:
+                        progress.stop()  # While it is shown, it takes over standard output.
+                        writer.write(unfinished.pop(request), request)
+                        progress.advance(task)
+                if not unfinished or interrupted.is_set():
+                    break
+                progress.start()
+                touched = [update.request for update in engine.step()]
+                tokens += len(touched)
+                progress.update(task, description=f"{tokens:,} new tokens", refresh=True)
+        finally:
+            progress.stop()
+            for request, entry in unfinished.items():
+                engine.cancel(request)
+                writer.write(entry, request)
+    output.summarise(list(requests), engine.statistics(), time.perf_counter() - start)
+    if unfinished:
+        output.note(f"Interrupted: {len(unfinished):,} of {len(entries):,} prompts did not finish")
+        return 128 + signal.SIGINT
+    return int(any(request.error for request in requests))
+
+
+def _submit(engine: Engine, entry: Entry, settings: dict[str, Any]) -> Request:
+    if entry.error:
+        return Request([], [], error=entry.error)
+    try:
+        return engine.submit(entry.prompt, **settings | entry.settings)
+    except (TypeError, ValueError) as error:
+        return Request([], [], error=str(error))
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C only sets the event, so that no result is half written."""
+    event = threading.Event()
+
+    def handle(*_: object) -> None:
+        event.set()
+        signal.signal(signal.SIGINT, previous)
+
+    previous = signal.signal(signal.SIGINT, handle)
+    try:
+        yield event
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,225 @@
+"""`tilewise.Engine`"""
+
+import gc
+import os
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tilewise import _core
+from tilewise._engine import loading, pool, sampling
+from tilewise._engine.job import Job
+from tilewise._engine.request import (
+    Prompt,
+    Request,
+    Sample,
+    Settings,
+    Update,
+    check_integer,
+    prompt_tokens,
+)
+from tilewise._engine.runner import Runner, graph_recorder
+from tilewise._engine.text import TextStream
+
+#: (step_tokens, max_sequences)
+_DEFAULT_LIMITS = {"cuda": (2048, 256), "cpu": (512, 64)}
+
+
+class Statistics(NamedTuple):
+    pages: int
+    page_bytes: int
+    used_pages: int
+    wasted_slots: int
+    running: int
+    waiting: int
+    reused_tokens: int
+    preemptions: int
+    peak_pages: int
+    peak_shared_pages: int
+    peak_contiguous_pages: int
+
+
+class Engine:
+    """Continues many prompts at once with one Transformers model. Use it from one thread at a time.
+
+    Args:
+        model: A causal language model, which is not changed; or its name or folder.
+        tokenizer: Needed for text. A named model's is loaded with it.
+        device: For a named model. By default a supported GPU, or the CPU.
+        dtype: For a named model. By default 16 bits on a GPU, and float32 on the CPU.
+        pages: The size of the pool. By default it follows the free memory.
+        page_size: Tokens in a page.
+        step_tokens: The most tokens that one step computes.
+        max_sequences: The most samples that run at once.
+    """
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        model: "str | os.PathLike[str] | torch.nn.Module",
+        tokenizer: Any = None,
+        *,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        pages: int | None = None,
+        page_size: int = 16,
+        step_tokens: int | None = None,
+        max_sequences: int | None = None,
+    ) -> None:
+        check_integer("page_size", page_size, 1)
+        limits = {"pages": pages, "step_tokens": step_tokens, "max_sequences": max_sequences}
+        for name, value in limits.items():
+            if value is not None:
+                check_integer(name, value, 1)
+        network, self._tokenizer = loading.load(model, tokenizer, device, dtype)
+        if network.device.type == "cuda":
+            gc.collect()  # A dead engine may hold memory, and freeing it would spoil a capture.
+        default_tokens, default_sequences = _DEFAULT_LIMITS[network.device.type]
+        step_tokens = step_tokens or default_tokens
+        sequences = min(max_sequences or default_sequences, step_tokens)
+        pages = pages or pool.pages_that_fit(network, page_size, step_tokens, sequences)
+
+        self._network = network
+        self._cache = pool.make_cache(network, pages, page_size)
+        self._scheduler = _core.Scheduler(self._cache._native, step_tokens, sequences)
+        self._max_length = min(network.max_length, self._scheduler.max_length)
+        self._jobs: dict[int, Job] = {}
+        self._runner = Runner(network, self._cache)
+        if network.device.type == "cuda":
+            self._runner.record_decodes(sequences, self._max_length, graph_recorder(network.device))
+
+    def submit(
+        self,
+        prompt: Prompt,
+        *,
+        max_new_tokens: int = 64,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        n: int = 1,
+        stop: str | Sequence[str] = (),
+        end_tokens: Sequence[int] | None = None,
+    ) -> Request:
+        """Queues text, token ids or chat messages. A request that is refused changes nothing.
+
+        Args:
+            temperature: 0 is greedy. That is the default, unless `top_k` or `top_p` makes it 1.
+            seed: Gives the same samples whatever else is running.
+            n: How many samples to make. They share the prompt's pages.
+            stop: A sample's text ends before the first of these strings.
+            end_tokens: A sample ends with the first of these. By default the model's.
+        """
+        settings = Settings(max_new_tokens, temperature, top_k, top_p, seed, n, stop, end_tokens)
+        return self._submit(prompt, settings)
+
+    def cancel(self, request: Request) -> bool:
+        """Ends the request's unfinished samples. Returns whether there were any."""
+        if not isinstance(request, Request):
+            raise TypeError(f"request is a {type(request).__name__}; it must come from submit")
+        ids = [each for each, job in self._jobs.items() if job.request is request]
+        for each in ids:
+            self._scheduler.remove(each)
+            self._jobs.pop(each).sample.finish_reason = "cancelled"
+        return bool(ids)
+
+    @torch.inference_mode()
+    def step(self) -> list[Update]:
+        """Runs the model once, and returns the new tokens. After an exception it can be retried."""
+        if not self._jobs:
+            return []
+        try:
+            return self._step()
+        except BaseException:
+            self._requeue()
+            raise
+
+    def stream(self) -> Iterator[Update]:
+        """Steps until every request has finished, those submitted meanwhile too."""
+        while self._jobs:
+            for update in self.step():
+                if update.request.samples[update.sample].finish_reason != "cancelled":
+                    yield update
+
+    def generate(self, prompts: Iterable[Prompt], **settings: Any) -> list[Request]:
+        """Submits each prompt with the keywords of `submit`, and steps until all have finished.
+
+        A prompt that is refused fails alone, with the cause in its request's `error`.
+        """
+        if isinstance(prompts, str):
+            raise TypeError("prompts is a str; it must be a list of prompts")
+        checked, requests = Settings(**settings), []
+        try:
+            for prompt in prompts:
+                try:
+                    requests.append(self._submit(prompt, checked))
+                except (TypeError, ValueError) as error:
+                    requests.append(Request([], [], error=str(error)))
+            for request in requests:
+                while not request.finished:
+                    self.step()
+        finally:
+            for request in requests:
+                if not request.finished:
+                    self.cancel(request)
+        return requests
+
+    def statistics(self) -> Statistics:
+        """The pool and the queue now, and totals and peaks since the engine was made."""
+        pages = self._cache.stats()
+        page_bytes = pool.page_bytes(self._network, self._cache.page_size)
+        counts = self._scheduler.counts()
+        return Statistics(pages.pages, page_bytes, pages.used_pages, pages.wasted_slots, *counts)
+
+    def _submit(self, prompt: Prompt, settings: Settings) -> Request:
+        now = time.perf_counter()
+        if settings.stop and self._tokenizer is None:
+            raise ValueError("the engine has no tokenizer, so it cannot find stop strings")
+        tokens = prompt_tokens(prompt, self._tokenizer, self._network.vocabulary)
+        for holder, most in (("model", self._network.max_length), ("pool", self._max_length)):
+            if len(tokens) > most:
+                raise ValueError(f"the prompt has {len(tokens)} tokens; the {holder} takes {most}")
+        longest = min(len(tokens) + settings.max_new_tokens - 1, self._max_length)
+        ends = frozenset(
+            self._network.end_tokens if settings.end_tokens is None else settings.end_tokens
+        )
+        seed = secrets.randbits(64) if settings.seed is None else settings.seed
+
+        request = Request(tokens, [Sample() for _ in range(settings.n)])
+        for index in range(settings.n):
+            text = None
+            if self._tokenizer is not None:
+                text = TextStream(self._tokenizer, tokens, settings.stop)
+            self._queue(Job(request, index, settings, ends, seed, longest, now, text))
+        return request
+
+    def _queue(self, job: Job) -> None:
+        tokens = job.request.prompt_tokens + job.sample.tokens
+        self._jobs[self._scheduler.submit(tokens, job.longest)] = job
+
+    def _step(self) -> list[Update]:
+        sequences, chunks, ready, rows = self._scheduler.plan()
+        logits = self._runner.run(sequences, chunks, rows)
+        self._scheduler.complete()
+        jobs = [self._jobs[each] for each in ready]
+        draws = {row: job.draw() for row, job in enumerate(jobs) if job.settings.temperature}
+        tokens = sampling.choose(logits, draws).tolist()  # the one wait for the device
+        updates = [job.add(token) for job, token in zip(jobs, tokens, strict=True)]
+        for each, update in zip(ready, updates, strict=True):
+            if update.finish_reason:
+                self._scheduler.remove(each)
+                del self._jobs[each]
+            else:
+                self._scheduler.extend(each, update.token)
+        return updates
+
+    def _requeue(self) -> None:
+        """Drops the half-written pages of a step that failed. The samples keep their tokens."""
+        jobs, self._jobs = self._jobs, {}
+        for each, job in jobs.items():
+            self._scheduler.remove(each)
+            if not job.sample.finish_reason:
+                self._queue(job)

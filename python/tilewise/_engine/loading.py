@@ -1,0 +1,47 @@
+"""From a model or its name to a network and a tokenizer."""
+
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from tilewise._devices import default_device
+from tilewise._engine.networks import Network, check_config, network_of
+
+
+def load(
+    model: Any, tokenizer: Any, device: str | torch.device | None, dtype: torch.dtype | None
+) -> tuple[Network, Any]:
+    if isinstance(model, str | os.PathLike):
+        device = default_device() if device is None else torch.device(device)
+        config = transformers.AutoConfig.from_pretrained(model)
+        check_config(config)  # before the weights are fetched
+        dtype = dtype or _default_dtype(device, config.dtype)
+        _check_dtype(dtype, device)
+        if tokenizer is None:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        return network_of(loaded.to(device)), tokenizer
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise TypeError(
+            f"model is a {type(model).__name__}; it must be a Transformers model or its name"
+        )
+    if device is not None or dtype is not None:
+        raise ValueError("device and dtype go with a model's name; move a loaded one with to()")
+    _check_dtype(model.dtype, model.device)
+    return network_of(model), tokenizer
+
+
+def _default_dtype(device: torch.device, saved: torch.dtype | None) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if saved != torch.float16 else torch.float16
+
+
+def _check_dtype(dtype: torch.dtype, device: torch.device) -> None:
+    accepted = [torch.bfloat16, torch.float16] + [torch.float32] * (device.type == "cpu")
+    if dtype not in accepted:
+        raise TypeError(
+            f"the model's type is {dtype}; on {device} it must be {' or '.join(map(str, accepted))}"
+        )
