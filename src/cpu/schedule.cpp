@@ -13,7 +13,7 @@ using core::ceil_div;
 using core::i64;
 
 constexpr int kTileKeys = 128;
-// A lone panel prefetches a whole tile at once, whose strided rows must all stay in the cache.
+// A lone wide panel prefetches a whole tile at once, whose strided rows must all stay in the cache.
 constexpr int kLonePanelTileKeys = 64;
 // A block's queries and outputs stay in the second-level cache, beside one tile of K and V.
 constexpr int kBlockBytes = 768 << 10;
@@ -93,7 +93,7 @@ void Schedule::cut_jobs(std::span<const Job> jobs, int panel_rows, int threads) 
           whole_part(whole_cost * kWantedPanels / total, job.keys.size() / kLeastSplitKeys));
     }
     cut.tile_keys = forced.tile_keys.value_or(
-        head_panels == 1 || problem_.batch_invariant ? kLonePanelTileKeys : kTileKeys);
+        head_panels == 1 && !problem_.batch_invariant ? kLonePanelTileKeys : kTileKeys);
     const int panels = forced.block_panels.value_or(whole_part(
         threads == 1 ? most_panels : total * cut.splits / (whole_cost * threads * kBlocksPerThread),
         most_panels));

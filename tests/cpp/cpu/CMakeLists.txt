@@ -7,10 +7,10 @@ target_include_directories(tilewise_cpu_checks PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(tilewise_cpu_checks PUBLIC tilewise GTest::gtest_main)
 
 # Only the reference is worth the time that optimising takes.
-set(tests ${checks} tile_walk_test.cpp emulated/dot_product_test.cpp)
+set(tests ${checks} schedule_test.cpp tile_walk_test.cpp emulated/dot_product_test.cpp)
 set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
 
-add_executable(tilewise_cpu_tests tile_walk_test.cpp)
+add_executable(tilewise_cpu_tests schedule_test.cpp tile_walk_test.cpp)
 target_link_libraries(tilewise_cpu_tests PRIVATE tilewise_cpu_checks)
 add_test(NAME cpu COMMAND tilewise_cpu_tests)
 

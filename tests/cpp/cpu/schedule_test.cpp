@@ -1,0 +1,64 @@
+// How a forward call's work is dealt out, which no result shows.
+#include "cpu/schedule.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "paths.hpp"
+
+namespace tilewise::cpu_test {
+namespace {
+
+constexpr int kPanelRows = 48;
+constexpr int kKvHeads = 8;
+
+core::AttentionProblem decoding(const std::vector<int>& lengths) {
+  core::AttentionProblem problem;
+  problem.batch.sequences = static_cast<int>(lengths.size());
+  problem.batch.q_rows = 1;
+  problem.batch.k_rows = std::ranges::max(lengths);
+  problem.batch.key_lengths = {.data = lengths.data(), .stride = 1};
+  problem.heads = 4 * kKvHeads;
+  problem.kv_heads = kKvHeads;
+  problem.head_dim = problem.value_dim = 128;
+  return problem;
+}
+
+// How many rows of K each thread reads, if all read equally fast.
+std::vector<int> reads_by_thread(const core::AttentionProblem& problem, int threads) {
+  const ScopedVariable unforced("TILEWISE_FORCE", "");
+  const std::vector<cpu::Job> jobs = cpu::list_jobs(problem);
+  const cpu::Schedule schedule(problem, jobs, kPanelRows, threads);
+  std::vector<int> reads(threads);
+  for (core::i64 index = 0; index < schedule.block_count(); ++index) {
+    const cpu::Block block = schedule.block(index);
+    *std::ranges::min_element(reads) += block.readers.keys.size() * block.kv_heads.size();
+  }
+  return reads;
+}
+
+TEST(CpuSchedule, ThreadsShareASkewedBatchEqually) {
+  std::vector<int> lengths(64, 500);
+  lengths.back() = 100'000;
+  const int total = (63 * 500 + 100'000) * kKvHeads;
+  for (const int threads : {2, 7, 16}) {
+    EXPECT_LE(std::ranges::max(reads_by_thread(decoding(lengths), threads)), 1.05 * total / threads)
+        << threads;
+  }
+}
+
+TEST(CpuSchedule, ASharedPrefixIsReadOnce) {
+  const std::vector<int> lengths{1010, 50, 1020, 1030};
+  core::AttentionProblem problem = decoding(lengths);
+  EXPECT_EQ(reads_by_thread(problem, 1)[0], 3110 * kKvHeads);
+
+  const std::vector<int> table{1000, 0, 0, 3, 0, 2, 0, 3, 1000, 3, 0, 3, 1000, 1, 0, 0};
+  problem.shared_prefixes.table = {.entries = {.data = table.data(), .stride = 1},
+                                   .row_stride = core::SharedPrefixes::kColumns,
+                                   .column_stride = 1};
+  EXPECT_EQ(reads_by_thread(problem, 1)[0], 1110 * kKvHeads);
+}
+
+}  // namespace
+}  // namespace tilewise::cpu_test
