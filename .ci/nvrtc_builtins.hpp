@@ -29,6 +29,7 @@ extern const uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
 void __syncwarp(unsigned lanes = ~0U);
+void __threadfence();
 void __trap();
 int __any_sync(unsigned lanes, int condition);
 int __all_sync(unsigned lanes, int condition);

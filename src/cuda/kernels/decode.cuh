@@ -200,26 +200,31 @@ TILEWISE_INLINE void decode(const DecodeParameters& parameters) {
     assume_plain(parameters);
   }
 
-  if (!parameters.follows_forward) {
-    ptx::wait_for_previous_kernel();
+  ptx::wait_for_previous_kernel();
+  if (parameters.claimed_items != nullptr && blockIdx.x == 0) {
+    *parameters.claimed_items = 0;
+    __threadfence();
   }
   ptx::allow_next_kernel();
   const core::u32 workers = schedule.teams * problem.kv_heads;
 #pragma unroll 1
   for (core::u32 worker = blockIdx.x * C.warps + ptx::warp(); worker < workers;
        worker += gridDim.x * C.warps) {
+    const auto team = static_cast<int>(worker / problem.kv_heads);
     const auto kv_head = static_cast<int>(worker % problem.kv_heads);
+    int cut_sequence = -1;
     for_each_part_of_team<C.tile_columns>(
-        problem, parameters.routes, schedule, static_cast<int>(worker / problem.kv_heads),
-        [&](const Job& job, const Part& part) {
+        problem, parameters.routes, schedule, team, [&](const Job& job, const Part& part) {
           if (part.is_first && kv_head == 0) {
             list_parts(problem, parameters.partials, job, part);
           }
+          cut_sequence = part.all.count > 0 ? job.batch : -1;
           DecodePart<C, Variant>(parameters, stages, job, kv_head).run(part);
         });
+    if (parameters.partials.cut_sequences != nullptr && kv_head == 0) {
+      parameters.partials.cut_sequences[team] = cut_sequence;
+    }
   }
-  // The next kernel waits only for this one, and needs the forward kernel's results too.
-  ptx::wait_for_previous_kernel();
 }
 
 }  // namespace tilewise::kernels

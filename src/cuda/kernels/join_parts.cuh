@@ -53,17 +53,17 @@ class JoinedColumns {
  private:
   template <int kCount>
   TILEWISE_INLINE void add_some(const PartSlots& parts, int query, int first, int step) {
+    const float* columns = partials_.outputs + column_;
+    const core::u32 width = partials_.width;
     float2 pairs[kCount];
     float4 fours[kCount];
 #pragma unroll
     for (int turn = 0; turn < kCount; ++turn) {
-      const int part = first + turn * step;
+      // Turns past the end load the last part again, and give it no weight.
+      const int part = min(first + turn * step, parts.count - 1);
       const core::u32 row = (parts.of(part) + query) * heads_ + head_;
-      const float* four =
-          partials_.outputs + column_ + core::u64{row} * static_cast<core::u32>(partials_.width);
-      pairs[turn] = part < parts.count ? reinterpret_cast<const float2*>(partials_.statistics)[row]
-                                       : float2{tile::RowStatistics::kLowest, 0};
-      fours[turn] = part < parts.count ? *reinterpret_cast<const float4*>(four) : float4{};
+      pairs[turn] = reinterpret_cast<const float2*>(partials_.statistics)[row];
+      fours[turn] = *reinterpret_cast<const float4*>(columns + core::u64{row} * width);
     }
     float max = statistics.max;
 #pragma unroll
@@ -73,7 +73,7 @@ class JoinedColumns {
     raise_max(max);
 #pragma unroll
     for (int turn = 0; turn < kCount; ++turn) {
-      const float weight = weight_of(pairs[turn].x);
+      const float weight = first + turn * step < parts.count ? weight_of(pairs[turn].x) : 0;
       statistics.sum = fmaf(pairs[turn].y, weight, statistics.sum);
       sums[0] = fmaf(fours[turn].x, weight, sums[0]);
       sums[1] = fmaf(fours[turn].y, weight, sums[1]);
@@ -159,14 +159,21 @@ TILEWISE_INLINE void join_parts(const JoinParameters& parameters) {
   const u32 task = blockIdx.x * (kRowKernelThreads / ptx::kWarpThreads) + ptx::warp();
   const u32 row = task / schedule.stretches;
   const u32 query_lane = row / schedule.heads_at_a_time;
-  const auto index = static_cast<int>(query_lane / schedule.queries_at_a_time);
-  if (index >= problem.batch.sequences) {
+  auto index = static_cast<int>(query_lane / schedule.queries_at_a_time);
+  if (index >= schedule.candidates) {
     return;
   }
   const auto head = static_cast<int>(row % schedule.heads_at_a_time);
   const int column = 4 * ((static_cast<int>(task % schedule.stretches) << schedule.lane_bits) +
                           ptx::lane() % (1 << schedule.lane_bits));
 
+  if (parameters.partials.cut_sequences != nullptr) {
+    ptx::wait_for_previous_kernel();
+    index = parameters.partials.cut_sequences[index];
+    if (index < 0) {
+      return;
+    }
+  }
   // The kernels before this one have already waited for whatever wrote the lengths.
   __builtin_assume(problem.batch.k_offsets.data == nullptr);
   const core::Sequence sequence = problem.batch.sequence(index);

@@ -28,9 +28,11 @@ struct ForwardParameters {
   Schedule schedule;
   core::u32* claimed_items = nullptr;  // starts at 0; null deals the items out in a fixed order
   SplitResults splits;
-  Routes routes;  // these three only with pages
+  Routes routes;  // from here on, only with pages
   ShareSchedule shares;
   PartialRows partials;
+  // The decode kernel of the same call has waited for the inputs, and this one may overlap it.
+  bool follows_decode = false;
 };
 
 struct DecodeParameters {
@@ -39,18 +41,18 @@ struct DecodeParameters {
   ShareSchedule schedule;
   PartialRows partials;
   int group_size = 1;
-  // The forward kernel of the same call has waited for the inputs, and this one may overlap it.
-  bool follows_forward = false;
+  core::u32* claimed_items = nullptr;  // the forward kernel's, to be set to 0
 };
 
 struct JoinSchedule {
+  int candidates = 0;         // sequences, or teams if the partial rows list what each one cut
   int tile_queries = 1;       // of the forward kernel
   int queries_at_a_time = 1;  // of one sequence
   int heads_at_a_time = 1;    // of one query
   int stretches = 1;          // of columns in a row, each for a warp of its own
   int lane_bits = 5;          // 2^lane_bits lanes read a stretch of one part, four columns each
 
-  [[nodiscard]] TILEWISE_INLINE core::u32 warps_per_sequence() const {
+  [[nodiscard]] TILEWISE_INLINE core::u32 warps_per_candidate() const {
     return queries_at_a_time * heads_at_a_time * stretches;
   }
 };

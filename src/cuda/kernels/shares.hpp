@@ -184,6 +184,8 @@ struct ShareSchedule {
 struct PartialRows {
   PartSlots* own = nullptr;     // (sequences, row_tiles)
   PartSlots* prefix = nullptr;  // (sequences)
+  // (teams): the sequence that each began and did not finish, or -1. Null if no use is made of it.
+  int* cut_sequences = nullptr;
   float* statistics = nullptr;  // (slots, heads, 2): the maximum and the sum
   float* outputs = nullptr;     // (slots, heads, width), not normalised
   int row_tiles = 1;

@@ -85,8 +85,9 @@ void choose_tiles(ForwardKernel& kernel, int warpgroups, bool is_invariant,
   }
   config.warpgroups = warpgroups;
   config.stages = std::max(forced.find("stages").value_or(4), 2);
-  if (!fits()) {
-    config.stages = 2;
+  // Pages take longer to arrive, which is worth a third stage although it is slower to count.
+  while (!fits()) {
+    config.stages = config.paged ? config.stages - 1 : 2;
   }
 
   // Q in registers and a skipped rescale each save power, which is what limits wide heads.

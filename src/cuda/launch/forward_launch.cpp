@@ -31,12 +31,15 @@ void launch_forward(const Kernel& kernel, const ForwardChoice& choice,
   encode_maps(config, parameters);
   if (choice.grid.claims_work) {
     parameters.claimed_items = static_cast<core::u32*>(execution.workspace);
+  }
+  const bool clears_counter = choice.grid.claims_work && !parameters.follows_decode;
+  if (clears_counter) {
     fill_words(parameters.claimed_items, 0, 1, execution.stream);
   }
   kernel.launch({.blocks = choice.grid.blocks,
                  .threads = static_cast<unsigned>(config.threads()),
                  .stream = execution.stream,
-                 .overlaps_previous = config.paged && !choice.grid.claims_work},
+                 .overlaps_previous = config.paged && !clears_counter},
                 &parameters);
 }
 

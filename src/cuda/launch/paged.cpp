@@ -14,17 +14,20 @@ struct WorkspaceLayout {
   std::size_t prefix = own;
   std::size_t outputs = own;
   std::size_t statistics = own;
+  std::size_t cut_sequences = own;
   std::size_t end = own;
 
   WorkspaceLayout() = default;
 
-  WorkspaceLayout(const core::AttentionProblem& problem, const kernels::PartialRows& sizes) {
+  WorkspaceLayout(const core::AttentionProblem& problem, const PagedChoice& choice) {
+    const kernels::PartialRows& sizes = choice.partials;
     const std::size_t lists = sizes.slots > 0 ? problem.batch.sequences : 0;
     const std::size_t rows = static_cast<std::size_t>(sizes.slots) * problem.heads;
     prefix = own + lists * sizes.row_tiles * sizeof(kernels::PartSlots);
     outputs = prefix + lists * sizeof(kernels::PartSlots);
     statistics = outputs + rows * sizes.width * sizeof(float);
-    end = statistics + rows * 2 * sizeof(float);
+    cut_sequences = statistics + rows * 2 * sizeof(float);
+    end = cut_sequences + (choice.joins_by_team ? choice.decode_shares.teams * sizeof(int) : 0);
   }
 
   [[nodiscard]] kernels::PartialRows within(void* workspace, kernels::PartialRows sizes) const {
@@ -33,6 +36,8 @@ struct WorkspaceLayout {
     sizes.prefix = reinterpret_cast<kernels::PartSlots*>(bytes + prefix);
     sizes.outputs = reinterpret_cast<float*>(bytes + outputs);
     sizes.statistics = reinterpret_cast<float*>(bytes + statistics);
+    sizes.cut_sequences =
+        end > cut_sequences ? reinterpret_cast<int*>(bytes + cut_sequences) : nullptr;
     return sizes;
   }
 };
@@ -58,7 +63,7 @@ PagedPlan::PagedPlan(const core::AttentionProblem& problem, int device) {
   state->choice = choose_paged(problem, hardware_of(gpu), problem::Overrides::from_environment());
   const PagedChoice& choice = state->choice;
   state->addresses = forward_addresses(problem);
-  state->workspace = {problem, choice.partials};
+  state->workspace = {problem, choice};
   if (choice.forward) {
     state->forward = &loaded_kernel(gpu, choice.forward->kernel);
   }
@@ -87,27 +92,32 @@ void PagedPlan::run(core::AttentionProblem problem, const Execution& execution) 
       state.workspace.within(execution.workspace, choice.partials);
 
   const ContextScope context(*state.gpu);
-  if (choice.forward) {
-    kernels::ForwardParameters parameters = {};
-    parameters.problem = problem;
-    parameters.routes = choice.routes;
-    parameters.shares = choice.forward_shares;
-    parameters.partials = partials;
-    launch_forward(*state.forward, *choice.forward, parameters, execution);
-  }
   if (choice.decode) {
     const kernels::DecodeParameters parameters = {
-        problem,  choice.routes,        choice.decode_shares,
-        partials, problem.group_size(), choice.forward.has_value()};
+        problem,
+        choice.routes,
+        choice.decode_shares,
+        partials,
+        problem.group_size(),
+        choice.forward ? static_cast<core::u32*>(execution.workspace) : nullptr};
     state.decode->launch({.blocks = choice.decode_blocks,
                           .threads = static_cast<unsigned>(choice.decode->config.threads()),
                           .stream = execution.stream,
                           .overlaps_previous = true},
                          &parameters);
   }
+  if (choice.forward) {
+    kernels::ForwardParameters parameters = {};
+    parameters.problem = problem;
+    parameters.routes = choice.routes;
+    parameters.shares = choice.forward_shares;
+    parameters.partials = partials;
+    parameters.follows_decode = choice.decode.has_value();
+    launch_forward(*state.forward, *choice.forward, parameters, execution);
+  }
   if (state.join != nullptr) {
     const kernels::JoinParameters parameters = {problem, choice.routes, choice.join, partials};
-    const i64 warps = i64{problem.batch.sequences} * choice.join.warps_per_sequence();
+    const i64 warps = i64{choice.join.candidates} * choice.join.warps_per_candidate();
     state.join->launch({.blocks = static_cast<unsigned>(
                             core::ceil_div<i64>(warps, kernels::kRowKernelThreads / 32)),
                         .threads = kernels::kRowKernelThreads,

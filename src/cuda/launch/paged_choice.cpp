@@ -93,7 +93,8 @@ DecodeKernel choose_decode_kernel(const core::AttentionProblem& problem,
   config.tile_columns = step_keys > 16 ? 32 : 16;
   const int buffers = kernels::sm90::kSharedMemoryBytes / config.stage_bytes();
   config.warps = std::clamp(forced.find("warps").value_or(is_light ? 4 : 8), 1, buffers / 2);
-  config.stages = std::clamp(forced.find("stages").value_or(3), 2, buffers / config.warps);
+  config.stages =
+      std::clamp(forced.find("stages").value_or(is_light ? 2 : 3), 2, buffers / config.warps);
   return kernel;
 }
 
@@ -151,10 +152,11 @@ kernels::JoinSchedule choose_join(const PagedChoice& choice, const core::Attenti
   const int fours = ceil_div(problem.value_dim, 4);
   const i64 wave = i64{forced.find("join_warps").value_or(16)} * hardware.multiprocessors;
   kernels::JoinSchedule join = {
+      .candidates = choice.joins_by_team ? choice.decode_shares.teams : batch.sequences,
       .tile_queries = choice.forward_shares.tile_queries,
       .queries_at_a_time = batch.packed() ? std::min(queries, 4) : queries,
       .lane_bits = std::min<int>(std::bit_width(static_cast<unsigned>(fours - 1)), 5)};
-  const i64 rows = i64{batch.sequences} * problem.heads * join.queries_at_a_time;
+  const i64 rows = i64{join.candidates} * problem.heads * join.queries_at_a_time;
   while (join.lane_bits > 2 && 2 * rows * ceil_div(fours, 1 << join.lane_bits) <= wave) {
     --join.lane_bits;
   }
@@ -188,6 +190,7 @@ PagedChoice choose_paged(const core::AttentionProblem& problem, const Hardware& 
   if (may_take(Route::Decode, choice.routes, batch)) {
     add_decode(choice, problem, hardware, forced);
   }
+  choice.joins_by_team = !choice.forward && batch.sequences > choice.decode_shares.teams;
   choice.join = choose_join(choice, problem, hardware, forced);
   return choice;
 }

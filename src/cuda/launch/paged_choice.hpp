@@ -14,12 +14,13 @@ using DecodeKernel = KernelChoice<kernels::DecodeConfig>;
 // In the order of their launches. A kernel that no sequence can need is left out.
 struct PagedChoice {
   kernels::Routes routes;
-  std::optional<ForwardChoice> forward;
-  kernels::ShareSchedule forward_shares;
   std::optional<DecodeKernel> decode;
   kernels::ShareSchedule decode_shares;
   unsigned decode_blocks = 0;
+  std::optional<ForwardChoice> forward;
+  kernels::ShareSchedule forward_shares;
   kernels::PartialRows partials;  // only its sizes; it has no slots if nothing is to be joined
+  bool joins_by_team = false;     // in a large batch, few sequences are cut
   kernels::JoinSchedule join;
 };
 

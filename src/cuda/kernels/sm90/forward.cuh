@@ -21,7 +21,9 @@ TILEWISE_INLINE void forward(const ForwardParameters& parameters) {
   __syncthreads();
   if constexpr (C.paged) {
     __builtin_assume(parameters.problem.batch.k_offsets.data == nullptr);
-    ptx::wait_for_previous_kernel();
+    if (!parameters.follows_decode) {
+      ptx::wait_for_previous_kernel();
+    }
   }
   if constexpr (C.paged || C.output == OutputPath::Splits) {
     ptx::allow_next_kernel();

@@ -36,6 +36,10 @@ class ForwardProducer {
       load_key_tiles(work, stages, shared_.k, parameters_.k_map, problem_.k, problem_.head_dim);
     });
     announce(shared_.work, slots, Work{});
+    if constexpr (C.paged) {
+      // The next kernel waits only for this one, and needs the decode kernel's results too.
+      ptx::wait_for_previous_kernel();
+    }
   }
 
   TILEWISE_INLINE void load_values() {
