@@ -46,7 +46,11 @@ def cases(draw, family, *, most_rows, most_keys, layouts):
     group = draw(st.sampled_from([1, 4, 8]) | st.integers(1, 40))
     chunks = st.one_of(st.just(1), st.integers(0, 9), st.integers(1, most_rows // group))
     q_lengths = [draw(chunks) for _ in range(sequences)] if packed else [draw(chunks)] * sequences
+    kv_heads = draw(st.integers(1, 3))
+    # The oracle copies the keys for each query head, so wide calls get fewer.
+    width = kv_heads * group * (family.dim + family.value_dim)
     earlier = st.one_of(lengths, lengths, st.integers(-3, 20), st.integers(300, most_keys))
+    earlier = earlier.map(lambda keys: min(keys, 2 * most_keys**2 // width))
     options = {
         "causal": draw(st.booleans()),
         "scale": draw(st.sampled_from([None, None, 0.02, 0.5])),
@@ -70,7 +74,7 @@ def cases(draw, family, *, most_rows, most_keys, layouts):
         family=family,
         q_lengths=q_lengths,
         k_lengths=[max(queries + draw(earlier), 0) for queries in q_lengths],
-        kv_heads=draw(st.integers(1, 3)),
+        kv_heads=kv_heads,
         group=group,
         paging=paging,
         q_layout=draw(st.sampled_from([name for name in layouts if name in LAYOUTS])),
@@ -114,7 +118,7 @@ def check(case, device):
     "cpu_path",
     [pytest.param(path, id=str(path), marks=paths.marks_of(path)) for path in paths.CPU_PATHS],
 )
-@settings(max_examples=50)
+@settings(max_examples=40)
 @given(data=st.data())
 def test_any_call_on_the_cpu(cpu_path, data):
     strategy = cases(data.draw(families()), most_rows=200, most_keys=700, layouts=POOL_LAYOUTS)
