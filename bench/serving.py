@@ -17,6 +17,7 @@ import statistics
 import sys
 import time
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -73,6 +74,15 @@ def timed_steps(engine: tilewise.Engine, requests: list[Any]) -> list[Any]:
         updates = engine.step()
         steps.append((time.perf_counter() - start, updates))
     return steps
+
+
+def exclusive_seconds(launches: Iterable[tuple[int, int, str]]) -> dict[str, list[float]]:
+    """From (start, end, name) in ns. Time that a kernel waits for an earlier one is not its own."""
+    kernels, busy_until = collections.defaultdict(list), 0
+    for start, end, name in sorted(launches):
+        kernels[name].append(max(0, end - max(start, busy_until)) * 1e-9)
+        busy_until = max(busy_until, end)
+    return kernels
 
 
 class Benchmark:
@@ -139,10 +149,11 @@ class Benchmark:
         engine = self.warm_engine()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
             seconds, steps, _ = self.run_job(engine)
-        kernels = collections.defaultdict(list)
-        for event in profiler.profiler.kineto_results.events():
-            if event.device_type() == torch.autograd.DeviceType.CUDA:
-                kernels[event.name()].append(event.duration_ns() * 1e-9)
+        kernels = exclusive_seconds(
+            (event.start_ns(), event.start_ns() + event.duration_ns(), event.name())
+            for event in profiler.profiler.kineto_results.events()
+            if event.device_type() == torch.autograd.DeviceType.CUDA
+        )
         kinds = dict.fromkeys(KINDS_OF_KERNEL, 0.0)
         for name, times in kernels.items():
             kind = next(kind for kind, words in KINDS_OF_KERNEL.items() if re.search(words, name))

@@ -12,8 +12,9 @@ import torch
 import transformers
 
 from engines import VOCABULARY, eager_greedy, new_tokens, overlapping_prompts, small_model, tokens
-from scripts import run_script, save_tiny_model
+from scripts import load_script, run_script, save_tiny_model
 from tilewise import Engine
+from tilewise._engine import pool
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +100,20 @@ def test_hard_case_18_a_repeated_prompt_recomputes_only_its_last_token():
     assert engine.statistics().used_pages == 0
 
 
+def test_the_pool_follows_free_memory(model, monkeypatch):
+    def pool_bytes(free):
+        monkeypatch.setattr(pool, "_free_bytes", lambda device: free)
+        engine = Engine(model, step_tokens=64)
+        state, cache = engine.statistics(), engine._cache
+        assert state.pages * state.page_bytes == cache.k_pages.nbytes + cache.v_pages.nbytes
+        return state.pages * state.page_bytes
+
+    assert 6 * 2**20 < pool_bytes(2**24) < 8 * 2**20
+    assert pool_bytes(2**40) == 64 * 256 * 2048  # all that 64 samples can fill
+    with pytest.raises(RuntimeError, match=r"has 1 MiB free .* leaves no pool"):
+        pool_bytes(2**20)
+
+
 def test_a_sample_ends_where_the_model_or_the_pool_does(model):
     for pages, prompt, count in ((50, tokens(250), 7), (2, tokens(32), 1)):
         (request,) = Engine(model, pages=pages).generate([prompt])
@@ -163,6 +178,9 @@ def test_nothing_is_streamed_after_a_cancellation(model):
     assert answers == [(kept, True)] + [(kept, False)] * 3
     assert [sample.finish_reason for sample in dropped.samples] == ["cancelled"] * 2
     assert not engine.cancel(kept)
+    other = Engine(model, pages=20)
+    other.submit(tokens(5))
+    assert not other.cancel(kept)
     assert engine.statistics().used_pages == 0
 
 
@@ -232,3 +250,10 @@ def test_the_serving_benchmark(capsys):
     assert output.count("16 new tokens in") == 2
     assert "at least 32 of the 32 short requests" in output
     assert float(output.partition("%, most ")[2].partition("%")[0]) < 4
+
+
+def test_the_profile_counts_overlapping_kernels_once():
+    launches = [(5, 30, "waits"), (0, 20, "first"), (6, 25, "hidden"), (40, 45, "first")]
+    kernels = load_script("bench/serving.py")["exclusive_seconds"](launches)
+    nanoseconds = {name: [round(1e9 * each) for each in times] for name, times in kernels.items()}
+    assert nanoseconds == {"first": [20, 5], "waits": [10], "hidden": [0]}

@@ -36,6 +36,14 @@ def model_and_answers(family):
     return model, [eager_greedy(model, prompt, COUNT) for prompt in overlapping_prompts()]
 
 
+def assert_within_twice_eagers_error(model, requests, steps):
+    exact = eager_logits(copy.deepcopy(model).float(), requests)
+    standard = eager_logits(model, requests)
+    for places, logits in steps:
+        error = oracle.relative_error(logits, exact(places))
+        assert error <= 2 * oracle.relative_error(standard(places), exact(places))
+
+
 def pad_decodes(engine):
     """As on a GPU, but with nothing captured."""
     engine._runner.record_decodes(8, 100, lambda compute: compute)
@@ -71,11 +79,7 @@ def test_bfloat16_logits_of_every_step(family, device):
     requests = [engine.submit(prompt, max_new_tokens=40) for prompt in prompts]
     steps = steps_with_logits(engine)
 
-    exact = eager_logits(copy.deepcopy(model).float(), requests)
-    standard = eager_logits(model, requests)
-    for places, logits in steps:
-        error = oracle.relative_error(logits, exact(places))
-        assert error <= 2 * oracle.relative_error(standard(places), exact(places))
+    assert_within_twice_eagers_error(model, requests, steps)
     state = engine.statistics()
     assert min(state.reused_tokens, state.preemptions) > 0
 
@@ -108,11 +112,7 @@ def test_many_sequences_on_one_prefix_replay_a_graph_and_wait_once():
     assert max(waits) == 1
     assert calls[0] > 0
     assert set(calls[2:]) == {0}
-    exact = eager_logits(copy.deepcopy(model).float(), requests)
-    standard = eager_logits(model, requests)
-    for places, logits in steps:
-        error = oracle.relative_error(logits, exact(places))
-        assert error <= 2 * oracle.relative_error(standard(places), exact(places))
+    assert_within_twice_eagers_error(model, requests, steps)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

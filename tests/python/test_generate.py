@@ -100,7 +100,7 @@ def test_files_as_people_save_them(generate, texts, name, layout, monkeypatch):
 def test_json_lines_carry_settings_and_are_written_as_they_finish(generate, texts):
     lines = [
         {"prompt": "the a", "id": "slow", "top_k": None},
-        {"prompt": [1, 2], "max_new_tokens": 2, "seed": 5},
+        {"prompt": [1, 2], "max_new_tokens": 2.0, "seed": 5},
         {"messages": [{"role": "user", "content": "is"}], "max_new_tokens": 3},
     ]
     finished = generate(file="\n".join(map(json.dumps, lines)), name="prompts.jsonl")
@@ -118,7 +118,7 @@ def test_json_lines_carry_settings_and_are_written_as_they_finish(generate, text
 
 def test_a_bad_line_is_named_and_the_others_finish(generate, texts):
     causes = {
-        b'{"prompt": "the': "not JSON",
+        b'{"prompt": "the': "not one JSON object",
         b'["the"]': "not an object",
         b'{"text": "the"}': "has the field 'text'",
         b'{"id": 1}': "either 'prompt' or 'messages'",

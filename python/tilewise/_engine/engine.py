@@ -120,7 +120,8 @@ class Engine:
         """Ends the request's unfinished samples. Returns whether there were any."""
         if not isinstance(request, Request):
             raise TypeError(f"request is a {type(request).__name__}; it must come from submit")
-        ids = [each for each, job in self._jobs.items() if job.request is request]
+        live = (each for each in request._job_ids if each in self._jobs)
+        ids = [each for each in live if self._jobs[each].request is request]  # not another engine's
         for each in ids:
             self._scheduler.remove(each)
             self._jobs.pop(each).sample.finish_reason = "cancelled"
@@ -198,7 +199,9 @@ class Engine:
 
     def _queue(self, job: Job) -> None:
         tokens = job.request.prompt_tokens + job.sample.tokens
-        self._jobs[self._scheduler.submit(tokens, job.longest)] = job
+        job_id = self._scheduler.submit(tokens, job.longest)
+        job.request._job_ids.append(job_id)
+        self._jobs[job_id] = job
 
     def _step(self) -> list[Update]:
         sequences, chunks, ready, rows = self._scheduler.plan()

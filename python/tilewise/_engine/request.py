@@ -29,6 +29,7 @@ class Request:
     seconds_to_first_token: float | None = None
     #: Why `Engine.generate` refused the prompt. There are then no samples.
     error: str | None = None
+    _job_ids: list[int] = field(default_factory=list, repr=False)
 
     @property
     def finished(self) -> bool:
@@ -121,7 +122,10 @@ def _encode(prompt: Any, tokenizer: Any) -> Any:
     is_chat = not isinstance(prompt, str)
     text = _chat_text(prompt, tokenizer) if is_chat else prompt
     text.encode()  # Names a lone surrogate, which the tokenizer would not.
-    return tokenizer.encode(text, add_special_tokens=not is_chat, verbose=False)
+    tokens = tokenizer.encode(text, add_special_tokens=not is_chat, verbose=False)
+    if not tokens:
+        raise ValueError("the tokenizer makes no tokens of the prompt")
+    return tokens
 
 
 def _chat_text(messages: Any, tokenizer: Any) -> Any:

@@ -4,15 +4,39 @@ import json
 import statistics
 import sys
 import textwrap
+import time
 
 from ..._engine.engine import Statistics
 from ..._engine.request import Request
+from .. import terminal
 from ..bench import units
 from .prompts import Entry
+
+_REDRAW_SECONDS = 0.2
 
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+class Progress:
+    """While it is shown it takes over standard output, so close it before writing a result."""
+
+    def __init__(self, prompts: int) -> None:
+        self.tokens = 0
+        self._bar = terminal.progress()
+        self._task = self._bar.add_task("", total=prompts)
+        self._next_redraw = 0.0
+
+    def show(self, finished: int) -> None:
+        if time.monotonic() >= self._next_redraw:
+            self._next_redraw = time.monotonic() + _REDRAW_SECONDS
+            self._bar.start()
+            description = f"{self.tokens:,} new tokens"
+            self._bar.update(self._task, completed=finished, description=description, refresh=True)
+
+    def close(self) -> None:
+        self._bar.live.stop()
 
 
 class PlainText:

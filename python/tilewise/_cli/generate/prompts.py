@@ -43,14 +43,19 @@ def _entry(number: int, line: str, is_json: bool) -> Entry:
     try:
         fields = json.loads(line)
     except json.JSONDecodeError as error:
-        return Entry(number, error=f"it is not JSON: {error.msg}: column {error.colno}")
+        return Entry(number, error=f"it is not one JSON object: {error.msg}: column {error.colno}")
     if not isinstance(fields, dict):
         return Entry(number, error='it is not an object such as {"prompt": "Hello"}')
     fields = {name: value for name, value in fields.items() if value is not None}
-    settings = {name: fields[name] for name in _SETTINGS if name in fields}
+    settings = {name: _plain(fields[name]) for name in _SETTINGS if name in fields}
     entry = Entry(number, fields.get("prompt", fields.get("messages")), settings, fields.get("id"))
     if unknown := [name for name in fields if name not in _FIELDS]:
         entry.error = f"it has the field '{unknown[0]}'; the fields are {', '.join(_FIELDS)}"
     elif ("prompt" in fields) == ("messages" in fields):
         entry.error = "it must have either 'prompt' or 'messages'"
     return entry
+
+
+def _plain(value: Any) -> Any:
+    """Data frames write 12 as 12.0 in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

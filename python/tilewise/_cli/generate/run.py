@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ import transformers
 
 from ..._engine.engine import Engine
 from ..._engine.request import Request, Settings
-from .. import terminal
 from ..bench.machine import named_device
 from ..errors import CommandError
 from . import output
@@ -54,29 +53,25 @@ def serve(
     start = time.perf_counter()
     requests = {_submit(engine, entry, settings): entry for entry in entries}
     unfinished = dict(requests)
-    progress = terminal.progress()
-    task = progress.add_task("", total=len(entries))
-    tokens = 0
-    with _deferred_interrupt() as interrupted:
-        try:
+    try:
+        with _deferred_interrupt() as interrupted, closing(output.Progress(len(entries))) as bar:
             touched = list(requests)
             while True:
                 for request in touched:
                     if request.finished and request in unfinished:
-                        progress.stop()  # While it is shown, it takes over standard output.
+                        bar.close()
                         writer.write(unfinished.pop(request), request)
-                        progress.advance(task)
                 if not unfinished or interrupted.is_set():
                     break
-                progress.start()
+                bar.show(len(entries) - len(unfinished))
                 touched = [update.request for update in engine.step()]
-                tokens += len(touched)
-                progress.update(task, description=f"{tokens:,} new tokens", refresh=True)
-        finally:
-            progress.stop()
-            for request, entry in unfinished.items():
-                engine.cancel(request)
-                writer.write(entry, request)
+                bar.tokens += len(touched)
+    except RuntimeError as error:
+        raise CommandError(f"a step failed: {error}") from error
+    finally:
+        for request, entry in unfinished.items():
+            engine.cancel(request)
+            writer.write(entry, request)
     output.summarise(list(requests), engine.statistics(), time.perf_counter() - start)
     if unfinished:
         output.note(f"Interrupted: {len(unfinished):,} of {len(entries):,} prompts did not finish")
