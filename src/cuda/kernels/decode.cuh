@@ -83,7 +83,7 @@ class DecodePart {
   template <class Tile>
   TILEWISE_INLINE void start_copying(Tile& tile, const core::Strided& pool, int columns,
                                      const core::Slot& slot) const {
-    tile::start_copying_rows<C.granule, Tile::kRows, Tile::kRowBytes, C.page_type, C.whole_vectors>(
+    tile::start_copying_rows<C.granule, Tile::kRows, Tile::kRowBytes, C.page_type>(
         pool, keys_.row<tile::Stored<C.page_type>>(pool, slot), columns,
         [&](int row, int byte) { return tile.at(row, byte); });
   }

@@ -15,9 +15,8 @@ struct DecodeConfig {
   int tile_columns = 0;  // the keys of a step: 16 or 32
   int stages = 0;
   int granule = 16;
-  bool whole_vectors =
-      true;           // Q and the output are aligned, and all rows are multiples of 16 bytes
-  bool plain = true;  // no offsets, padding or 64-bit indices
+  bool whole_vectors = true;  // in the rows of Q and the output
+  bool plain = true;          // no offsets, padding or 64-bit indices
   bool scales_first = false;
 
   [[nodiscard]] TILEWISE_INLINE constexpr int threads() const { return 32 * warps; }

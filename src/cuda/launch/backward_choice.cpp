@@ -99,21 +99,22 @@ class Planner {
   [[nodiscard]] BackwardKernel kernel_for(Side side, bool differentiates, bool writes_rows,
                                           bool writes_dv) const {
     const core::Batch& batch = forward_.batch;
-    BackwardKernel kernel = {{.type = forward_.q.type,
-                              .head_dim = core::round_up(forward_.head_dim, 16),
-                              .value_dim = core::round_up(forward_.value_dim, 16),
-                              .key_major = side == Side::Keys,
-                              .differentiates = differentiates,
-                              .writes_rows = writes_rows,
-                              .writes_dv = writes_dv,
-                              .granule = granule_for({{forward_.q, batch.q_rows},
-                                                      {problem_.d_out, batch.q_rows},
-                                                      {forward_.k, batch.k_rows},
-                                                      {forward_.v, batch.k_rows}},
-                                                     forced_.flag("gather", false)),
-                              .stores_vectors = choice_.stores_vectors,
-                              .scales_first = needs_scaling_first(forward_)},
-                             choose_parts(forward_, false, side == Side::Keys)};
+    BackwardKernel kernel = {
+        {.type = forward_.q.type,
+         .head_dim = core::round_up(forward_.head_dim, 16),
+         .value_dim = core::round_up(forward_.value_dim, 16),
+         .key_major = side == Side::Keys,
+         .differentiates = differentiates,
+         .writes_rows = writes_rows,
+         .writes_dv = writes_dv,
+         .granule = granule_for({{forward_.q, batch.q_rows, forward_.head_dim},
+                                 {problem_.d_out, batch.q_rows, forward_.value_dim},
+                                 {forward_.k, batch.k_rows, forward_.head_dim},
+                                 {forward_.v, batch.k_rows, forward_.value_dim}},
+                                forced_.flag("gather", false)),
+         .stores_vectors = choice_.stores_vectors,
+         .scales_first = needs_scaling_first(forward_)},
+        choose_parts(forward_, false, side == Side::Keys)};
     for_each_part_gradient(
         problem_, [&](const auto&, const core::Strided& destination, std::size_t index) {
           const PartGradient& gradient = choice_.part_gradients[index];

@@ -125,22 +125,20 @@ void choose_page_loader(ForwardConfig& config, const core::AttentionProblem& pro
                              ? std::gcd(pages.size, config.tile_columns)
                              : 1;
   const int rows = pages.count > 0 && problem.batch.k_rows > 0 ? pages.size : 0;
-  config.kv_granule =
-      granule_for({{problem.k, rows}, {problem.v, rows}},
-                  gathers || piece_rows % 8 != 0 || config.page_type != config.type);
+  config.kv_granule = kv_granule_for(
+      problem, rows, gathers || piece_rows % 8 != 0 || config.page_type != config.type);
   config.piece_rows = config.kv_granule == tile::kByTma ? piece_rows : 0;
 }
 
 void choose_access_paths(ForwardConfig& config, const core::AttentionProblem& problem, int splits,
                          bool gathers) {
   const core::Batch& batch = problem.batch;
-  config.q_granule = granule_for({{problem.q, batch.q_rows}},
+  config.q_granule = granule_for({{problem.q, batch.q_rows, problem.head_dim}},
                                  gathers || config.packs_heads || problem.shared_prefixes.given());
   if (config.paged) {
     choose_page_loader(config, problem, gathers);
   } else {
-    config.kv_granule =
-        granule_for({{problem.k, batch.k_rows}, {problem.v, batch.k_rows}}, gathers);
+    config.kv_granule = kv_granule_for(problem, batch.k_rows, gathers);
   }
   config.output = splits > 1 ? OutputPath::Splits
                   : !gathers && has_whole_vectors(problem.out, problem.value_dim)

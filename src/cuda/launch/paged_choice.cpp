@@ -70,20 +70,18 @@ bool is_plain(const core::AttentionProblem& problem) {
 DecodeKernel choose_decode_kernel(const core::AttentionProblem& problem,
                                   const problem::Overrides& forced) {
   const int block_columns = 32 / core::size_of(problem.k.type);
-  DecodeKernel kernel = {
-      {.type = problem.q.type,
-       .page_type = problem.k.type,
-       .head_dim = core::round_up(problem.head_dim, block_columns),
-       .value_dim = core::round_up(problem.value_dim, block_columns),
-       .tile_columns = 16,
-       .granule = gather_granule({problem.k, problem.v}),
-       .whole_vectors = has_whole_vectors(problem.q, problem.head_dim) &&
-                        has_whole_vectors(problem.out, problem.value_dim) &&
-                        (problem.head_dim | problem.value_dim) % (block_columns / 2) == 0 &&
-                        !forced.flag("gather", false),
-       .plain = is_plain(problem),
-       .scales_first = needs_scaling_first(problem)},
-      choose_parts(problem, true, false)};
+  DecodeKernel kernel = {{.type = problem.q.type,
+                          .page_type = problem.k.type,
+                          .head_dim = core::round_up(problem.head_dim, block_columns),
+                          .value_dim = core::round_up(problem.value_dim, block_columns),
+                          .tile_columns = 16,
+                          .granule = kv_granule_for(problem, problem.pages.size, true),
+                          .whole_vectors = has_whole_vectors(problem.q, problem.head_dim) &&
+                                           has_whole_vectors(problem.out, problem.value_dim) &&
+                                           !forced.flag("gather", false),
+                          .plain = is_plain(problem),
+                          .scales_first = needs_scaling_first(problem)},
+                         choose_parts(problem, true, false)};
   kernels::DecodeConfig& config = kernel.config;
   // Four warps leave registers for the next kernel to start beside them, and make fewer parts. But
   // they are too few to widen FP8, or to attend to short rows, as fast as memory delivers them.

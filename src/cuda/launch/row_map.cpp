@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <numeric>
 
 #include "cuda/tile/layout.hpp"
 #include "cuda/tile/row_map_place.hpp"
@@ -31,22 +32,20 @@ bool has_whole_vectors(const core::Strided& tensor, int columns) {
   return row_alignment(tensor) == 16 && columns % 8 == 0;
 }
 
-int gather_granule(std::initializer_list<core::Strided> tensors) {
-  int granule = 16;
-  for (const core::Strided& tensor : tensors) {
-    const int alignment = row_alignment(tensor);
-    granule = core::lesser(granule, alignment < 4 ? core::size_of(tensor.type) : alignment);
-  }
-  return granule;
-}
-
 int granule_for(std::initializer_list<TensorRows> tensors, bool gathers) {
   int granule = 16;
-  for (const auto& [tensor, rows] : tensors) {
+  for (const auto& [tensor, rows, columns] : tensors) {
     gathers = gathers || !tma_can_address(tensor, rows);
-    granule = core::lesser(granule, gather_granule({tensor}));
+    const int size = core::size_of(tensor.type);
+    const int whole = std::gcd(row_alignment(tensor), columns * size);
+    granule = core::lesser(granule, whole < 4 ? size : whole);
   }
   return gathers ? granule : tile::kByTma;
+}
+
+int kv_granule_for(const core::AttentionProblem& problem, int rows, bool gathers) {
+  return granule_for({{problem.k, rows, problem.head_dim}, {problem.v, rows, problem.value_dim}},
+                     gathers);
 }
 
 TensorMapShape describe_rows(const core::Strided& tensor, int columns, int tile_rows) {

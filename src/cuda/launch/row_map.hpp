@@ -2,7 +2,7 @@
 
 #include <initializer_list>
 
-#include "core/strided.hpp"
+#include "core/problem.hpp"
 #include "cuda/driver/tensor_map.hpp"
 
 namespace tilewise::cuda {
@@ -14,16 +14,16 @@ int row_alignment(const core::Strided& tensor);
 // Whether each row is a whole number of aligned 16-byte vectors.
 bool has_whole_vectors(const core::Strided& tensor, int columns);
 
-// The widest copies with which a gather can load all these tensors.
-int gather_granule(std::initializer_list<core::Strided> tensors);
-
 struct TensorRows {
   core::Strided tensor;
   int rows;
+  int columns;
 };
 
 // The granule of one loader for all these tensors: tile::kByTma if possible, unless it must gather.
 int granule_for(std::initializer_list<TensorRows> tensors, bool gathers);
+
+int kv_granule_for(const core::AttentionProblem& problem, int rows, bool gathers);
 
 // The map that tile::RowMapPlace addresses.
 TensorMapShape describe_rows(const core::Strided& tensor, int columns, int tile_rows);

@@ -56,27 +56,22 @@ TILEWISE_INLINE void add_to_global(float* address, float first, float second) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second));
 }
 
-// Reads `source_bytes` and fills the rest of kBytes with zeros.
+// Copies kBytes, or writes zeros and reads nothing.
 template <int kBytes>
-TILEWISE_INLINE void copy_async(u32 destination, const void* source, int source_bytes) {
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
-                 "l"(source), "r"(source_bytes)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(destination),
-                 "l"(source), "r"(source_bytes), "n"(kBytes)
-                 : "memory");
-  }
-}
-
-// Copies 16 bytes, or writes zeros and reads nothing.
 TILEWISE_INLINE void copy_async_or_clear(u32 destination, const void* source, bool copies) {
-  asm volatile(
-      "{.reg .pred p; setp.eq.b32 p, %0, 0; cp.async.cg.shared.global.L2::128B [%1], [%2], 16, "
-      "p;}" ::"r"(int{copies}),
-      "r"(destination), "l"(source)
-      : "memory");
+  if constexpr (kBytes == 16) {
+    asm volatile(
+        "{.reg .pred p; setp.eq.b32 p, %0, 0;\n"
+        "cp.async.cg.shared.global.L2::128B [%1], [%2], 16, p;}" ::"r"(int{copies}),
+        "r"(destination), "l"(source)
+        : "memory");
+  } else {
+    asm volatile(
+        "{.reg .pred p; setp.eq.b32 p, %0, 0;\n"
+        "cp.async.ca.shared.global.L2::128B [%1], [%2], %3, p;}" ::"r"(int{copies}),
+        "r"(destination), "l"(source), "n"(kBytes)
+        : "memory");
+  }
 }
 
 TILEWISE_INLINE void copy_async_if(bool condition, u32 destination, const void* source) {

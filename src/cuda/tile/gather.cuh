@@ -7,9 +7,9 @@
 
 namespace tilewise::tile {
 
-// Starts copying kCount rows, of which lane r has the address of row r. Rows are contiguous and
-// aligned to kGranule bytes, unless that is one element. place(r, byte) says where a byte goes.
-template <int kGranule, int kCount, int kRowBytes, Element kType, bool kWholeGranules, class Place>
+// Starts copying kCount rows, of which lane r has the address of row r. Rows are contiguous runs of
+// aligned granules, unless a granule is one element. place(r, byte) says where a byte goes.
+template <int kGranule, int kCount, int kRowBytes, Element kType, class Place>
 TILEWISE_INLINE void start_copying_rows(const core::Strided& tensor, const void* own_row,
                                         int columns, const Place& place) {
   constexpr int kSize = core::size_of(kType);
@@ -24,20 +24,18 @@ TILEWISE_INLINE void start_copying_rows(const core::Strided& tensor, const void*
 #pragma unroll
     for (int pass = 0; pass < kPieces; pass += kLanesPerRow) {
       const int byte = (pass + ptx::lane() % kLanesPerRow) * kGranule;
-      const int bytes = source == nullptr ? 0 : core::clamped(columns * kSize - byte, 0, kGranule);
+      const bool exists = source != nullptr && byte < columns * kSize;
       if (kPieces % kLanesPerRow != 0 && byte >= kRowBytes) {
         continue;
       }
       if constexpr (kGranule == kSize) {
         using Value = Stored<kType>;
         *reinterpret_cast<Value*>(place(row, byte)) =
-            bytes > 0 ? *reinterpret_cast<const Value*>(source + byte * tensor.column_stride)
-                      : Value{0};
-      } else if constexpr (kWholeGranules && kGranule == 16) {
-        ptx::copy_async_or_clear(ptx::shared_address(place(row, byte)), source + byte,
-                                 source != nullptr && byte < columns * kSize);
+            exists ? *reinterpret_cast<const Value*>(source + byte * tensor.column_stride)
+                   : Value{0};
       } else {
-        ptx::copy_async<kGranule>(ptx::shared_address(place(row, byte)), source + byte, bytes);
+        ptx::copy_async_or_clear<kGranule>(ptx::shared_address(place(row, byte)), source + byte,
+                                           exists);
       }
     }
   }
@@ -72,7 +70,7 @@ TILEWISE_INLINE void gather(Tile& tile, const core::Strided& tensor, int columns
   constexpr int kBatch = Tile::kRows % 32 == 0 ? 32 : 16;
 #pragma unroll 1
   for (int first = 0; first < Tile::kRows; first += kBatch) {
-    start_copying_rows<kGranule, kBatch, Tile::kColumns * core::size_of(kSource), kSource, false>(
+    start_copying_rows<kGranule, kBatch, Tile::kColumns * core::size_of(kSource), kSource>(
         tensor, row_address(first + ptx::lane() % kBatch), columns, [&](int row, int byte) {
           return kWidens ? tile.at(first + row, byte / kStep * kStep) + byte % kStep
                          : tile.at(first + row, byte / 2);
