@@ -91,8 +91,9 @@ DecodeKernel choose_decode_kernel(const core::AttentionProblem& problem,
   config.tile_columns = step_keys > 16 ? 32 : 16;
   const int buffers = kernels::sm90::kSharedMemoryBytes / config.stage_bytes();
   config.warps = std::clamp(forced.find("warps").value_or(is_light ? 4 : 8), 1, buffers / 2);
-  config.stages =
-      std::clamp(forced.find("stages").value_or(is_light ? 2 : 3), 2, buffers / config.warps);
+  // Blocks take over half of shared memory, or two could land on one multiprocessor.
+  const int over_half = buffers / 2 / config.warps + 1;
+  config.stages = std::clamp(forced.find("stages").value_or(over_half), 2, buffers / config.warps);
   return kernel;
 }
 
