@@ -153,8 +153,8 @@ class DecodePart {
       }
       Values::put_in_order(output_, half);
       if (slot == Part::kFinal) {
-        write_whole_row<C.type, Variant, C.whole_vectors, 0>(problem_, rows_, half,
-                                                             statistics[half], output_, nullptr);
+        write_whole_row<C.type, Variant, C.whole_vectors, 512>(
+            problem_, rows_, half, statistics[half], output_, reinterpret_cast<core::u8*>(stages_));
       } else {
         write_partial_row(parameters_.partials, problem_.heads, slot, rows_, half, statistics[half],
                           output_);

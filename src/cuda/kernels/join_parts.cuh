@@ -119,11 +119,21 @@ TILEWISE_INLINE void write_joined_columns(const core::AttentionProblem& problem,
   tile::RowStatistics complete = joined.statistics;
   const float weight = Variant::complete(problem.features, at.batch, at.head, complete);
   auto* first = problem.out.at<core::u16>(at.batch, at.head, at.row, column);
+  const auto pair = [&](int offset) {
+    return ptx::pack<kType>(joined.sums[offset] * weight, joined.sums[offset + 1] * weight);
+  };
+  const core::u32 pairs[2] = {pair(0), pair(2)};
+  // Memory is slow to take part of a sector.
+  if (column + 4 <= problem.value_dim && problem.out.column_stride == 1 &&
+      reinterpret_cast<core::u64>(first) % sizeof(pairs) == 0) {
+    ptx::store_global(first, pairs);
+  } else {
 #pragma unroll
-  for (int offset = 0; offset < 4; ++offset) {
-    ptx::store_global_if(column + offset < problem.value_dim,
-                         first + offset * problem.out.column_stride,
-                         tile::narrow<kType>(joined.sums[offset] * weight));
+    for (int offset = 0; offset < 4; ++offset) {
+      ptx::store_global_if(column + offset < problem.value_dim,
+                           first + offset * problem.out.column_stride,
+                           static_cast<core::u16>(pairs[offset / 2] >> offset % 2 * 16));
+    }
   }
   if (column == 0) {
     write_statistics(problem, at, complete);
