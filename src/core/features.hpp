@@ -6,25 +6,23 @@
 
 namespace tilewise::core {
 
-// What the stored keys or values of each KV head are to be multiplied by.
+// What the stored queries, keys or values of each head of each sequence are to be multiplied by.
 struct HeadScales {
   Strided scales;
-  int group_size = 1;
+  int group_size = 1;  // query heads for each scale
 
   [[nodiscard]] TILEWISE_INLINE bool enabled() const { return scales.data != nullptr; }
 
   template <class Math>
-  [[nodiscard]] TILEWISE_INLINE typename Math::Scalar of_query_head(int head) const {
-    return Math::load(scales, scales.index(0, head / group_size));
+  [[nodiscard]] TILEWISE_INLINE typename Math::Scalar of_query_head(int batch, int head) const {
+    return Math::load(scales, scales.index(batch, head / group_size));
   }
 };
 
-struct KeyScale : HeadScales {
-  static constexpr const char* kName = "KeyScale";
-
+struct ScoreScales : HeadScales {
   template <class Math>
-  [[nodiscard]] TILEWISE_INLINE typename Math::Scalar row_term(int /*batch*/, int head) const {
-    return of_query_head<Math>(head);
+  [[nodiscard]] TILEWISE_INLINE typename Math::Scalar row_term(int batch, int head) const {
+    return of_query_head<Math>(batch, head);
   }
 
   template <class Math>
@@ -34,12 +32,20 @@ struct KeyScale : HeadScales {
   }
 };
 
+struct QueryScale : ScoreScales {
+  static constexpr const char* kName = "QueryScale";
+};
+
+struct KeyScale : ScoreScales {
+  static constexpr const char* kName = "KeyScale";
+};
+
 struct ValueScale : HeadScales {
   static constexpr const char* kName = "ValueScale";
 
   template <class Math>
-  [[nodiscard]] TILEWISE_INLINE typename Math::Scalar value_scale(int /*batch*/, int head) const {
-    return of_query_head<Math>(head);
+  [[nodiscard]] TILEWISE_INLINE typename Math::Scalar value_scale(int batch, int head) const {
+    return of_query_head<Math>(batch, head);
   }
 };
 
@@ -197,7 +203,7 @@ struct PartList : Parts... {
   }
 };
 
-using Features =
-    PartList<KeyScale, Softcap, Alibi, Bias, Mask, TreeMask, Sinks, Dropout, ValueScale>;
+using Features = PartList<QueryScale, KeyScale, Softcap, Alibi, Bias, Mask, TreeMask, Sinks,
+                          Dropout, ValueScale>;
 
 }  // namespace tilewise::core

@@ -26,8 +26,19 @@ struct AttentionProblem {
   // with no left window, no padding, no slopes that differ by sequence, and no batch invariance.
   SharedPrefixes shared_prefixes;
   bool batch_invariant = false;
+  // What a GPU may give up for speed. The first is set only for FP32, and the second only for
+  // 16-bit inputs that are not paged.
+  bool allows_tf32 = false;
+  bool quantizes = false;
 
   [[nodiscard]] TILEWISE_INLINE int group_size() const { return heads / kv_heads; }
+
+  // As in latent attention: V is the first columns of K, and need not be read again.
+  [[nodiscard]] TILEWISE_INLINE bool values_lie_in_keys() const {
+    return v.data == k.data && v.batch_stride == k.batch_stride && v.head_stride == k.head_stride &&
+           v.row_stride == k.row_stride && v.column_stride == k.column_stride &&
+           value_dim <= head_dim;
+  }
 
   // Back ends are never handed such a problem.
   [[nodiscard]] TILEWISE_INLINE bool has_no_rows() const {
