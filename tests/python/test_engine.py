@@ -46,6 +46,23 @@ def test_updates_add_up_to_the_samples(folder):
     assert engine.step() == []
 
 
+def test_a_stream_carries_on_where_another_was_left(model):
+    engine = Engine(model, pages=20)
+    requests = [engine.submit(tokens(5, seed), max_new_tokens=2) for seed in range(3)]
+    updates = [next(engine.stream()) for _ in range(4)] + list(engine.stream())
+    assert [update.request for update in updates] == requests * 2
+
+
+def test_a_named_model_runs_in_float32_on_the_cpu(folder, tmp_path):
+    small_model("llama").bfloat16().save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="tokenizer is missing"):
+        Engine(tmp_path)
+    with pytest.raises(TypeError, match="tokenizer is a str"):
+        Engine(tmp_path, folder)
+    engine = Engine(tmp_path, transformers.AutoTokenizer.from_pretrained(folder), device="cpu")
+    assert engine._cache.k_pages.dtype == torch.float32
+
+
 def test_end_tokens_and_stop_strings(folder):
     engine = Engine(folder, device="cpu")
 

@@ -135,6 +135,14 @@ def test_the_model_is_left_as_it_was(family):
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
 
 
+def test_gemma2_with_the_unscaled_embedding_of_early_transformers_5():
+    model, answers = model_and_answers("gemma2")
+    model = copy.deepcopy(model)
+    model.model.embed_tokens = torch.nn.Embedding.from_pretrained(model.model.embed_tokens.weight)
+    requests = Engine(model, pages=40).generate(overlapping_prompts(), max_new_tokens=COUNT)
+    assert new_tokens(requests) == answers
+
+
 def test_a_window_in_every_layer_lets_a_sample_outgrow_the_pool():
     model = small_model("mistral", sliding_window=9)
     requests = Engine(model, pages=6, page_size=4).generate([tokens(100)], max_new_tokens=30)

@@ -65,6 +65,14 @@ def test_only_continuations_go_to_standard_output(generate, texts):
         assert words in finished.stderr
 
 
+def test_a_terminal_shows_progress_apart_from_the_results(generate, texts, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    finished = generate(*(f"--prompt={prompt}" for prompt in PROMPTS))
+    assert "0/3" in finished.stderr
+    assert finished.stdout.splitlines() == texts(PROMPTS)
+
+
 def test_the_chat_template_is_used_on_request(generate):
     for arguments, length in (((), 1), (("--chat",), 3)):
         assert results(generate(*arguments, file="is"))[0]["prompt_tokens"] == length
@@ -165,7 +173,7 @@ def test_ctrl_c_keeps_finished_results(generate, texts, monkeypatch):
         ("--top-p=2", "a", "--top-p is 2.0"),
         ("--dtype=int8", "a", "--dtype is 'int8'"),
         ("--pages=0", "a", "pages is 0"),
-        ("--model=/missing/model", "a", "cannot run the model /missing/model"),
+        ("--model=/missing/model", "a", "there is no folder /missing/model"),
     ],
 )
 def test_refusals(generate, arguments, file, cause):

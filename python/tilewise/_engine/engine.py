@@ -4,6 +4,7 @@ import gc
 import os
 import secrets
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -87,6 +88,7 @@ class Engine:
         self._scheduler = _core.Scheduler(self._cache._native, step_tokens, sequences)
         self._max_length = min(network.max_length, self._scheduler.max_length)
         self._jobs: dict[int, Job] = {}
+        self._unstreamed: deque[Update] = deque()
         self._runner = Runner(network, self._cache)
         if network.device.type == "cuda":
             self._runner.record_decodes(sequences, self._max_length, graph_recorder(network.device))
@@ -130,6 +132,7 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Update]:
         """Runs the model once, and returns the new tokens. After an exception it can be retried."""
+        self._unstreamed.clear()
         if not self._jobs:
             return []
         try:
@@ -139,11 +142,17 @@ class Engine:
             raise
 
     def stream(self) -> Iterator[Update]:
-        """Steps until every request has finished, those submitted meanwhile too."""
-        while self._jobs:
-            for update in self.step():
-                if update.request.samples[update.sample].finish_reason != "cancelled":
-                    yield update
+        """Steps until every request has finished, those submitted meanwhile too.
+
+        If its loop is left early, another stream carries on with the next update.
+        """
+        while self._unstreamed or self._jobs:
+            if not self._unstreamed:
+                self._unstreamed.extend(self.step())
+                continue
+            update = self._unstreamed.popleft()
+            if update.request.samples[update.sample].finish_reason != "cancelled":
+                yield update
 
     def generate(self, prompts: Iterable[Prompt], **settings: Any) -> list[Request]:
         """Submits each prompt with the keywords of `submit`, and steps until all have finished.

@@ -1,6 +1,7 @@
 """From a model or its name to a network and a tokenizer."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,14 +14,20 @@ from tilewise._engine.networks import Network, check_config, network_of
 def load(
     model: Any, tokenizer: Any, device: str | torch.device | None, dtype: torch.dtype | None
 ) -> tuple[Network, Any]:
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerBase | None):
+        raise TypeError(
+            f"tokenizer is a {type(tokenizer).__name__}; it must be a loaded Transformers tokenizer"
+        )
     if isinstance(model, str | os.PathLike):
+        if str(model).startswith((".", "/", "~")) and not Path(model).is_dir():
+            raise FileNotFoundError(f"there is no folder {model}")
         device = default_device() if device is None else torch.device(device)
         config = transformers.AutoConfig.from_pretrained(model)
         check_config(config)  # before the weights are fetched
         dtype = dtype or _default_dtype(device, config.dtype)
         _check_dtype(dtype, device)
         if tokenizer is None:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+            tokenizer = _tokenizer_of(model)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
         return network_of(loaded.to(device)), tokenizer
     if not isinstance(model, transformers.PreTrainedModel):
@@ -33,6 +40,13 @@ def load(
     return network_of(model), tokenizer
 
 
+def _tokenizer_of(model: Any) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"the model's tokenizer is missing or cannot be read\n{error}") from error
+
+
 def _default_dtype(device: torch.device, saved: torch.dtype | None) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32
@@ -43,5 +57,6 @@ def _check_dtype(dtype: torch.dtype, device: torch.device) -> None:
     accepted = [torch.bfloat16, torch.float16] + [torch.float32] * (device.type == "cpu")
     if dtype not in accepted:
         raise TypeError(
-            f"the model's type is {dtype}; on {device} it must be {' or '.join(map(str, accepted))}"
+            f"the model's type is {dtype!r}; "
+            f"on {device} it must be {' or '.join(map(str, accepted))}"
         )

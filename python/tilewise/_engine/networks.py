@@ -93,7 +93,7 @@ class _Llama(Network):
         self.rotary = cos[0].chunk(2, dim=1)[0].contiguous(), sin[0].chunk(2, dim=1)[0].contiguous()
 
     def hidden_states(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        hidden: Tensor = self.model.model.embed_tokens(tokens)
+        hidden = self._embed(tokens)
         for index, layer in enumerate(self.model.model.layers):
             attention, normed = layer.self_attn, self._norm(layer.input_layernorm, hidden)
             q, k = self._heads(attention.q_proj(normed)), self._heads(attention.k_proj(normed))
@@ -106,6 +106,10 @@ class _Llama(Network):
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.model.lm_head(self._norm(self.model.model.norm, hidden))
         return logits
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded: Tensor = self.model.model.embed_tokens(tokens)
+        return embedded
 
     def _window_keys(self, attention: Any) -> int | None:
         return getattr(attention, "sliding_window", None)
@@ -127,6 +131,13 @@ class _Gemma2(_Llama):
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = super().logits(hidden), self.model.config.final_logit_softcapping
         return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        embedded = super()._embed(tokens)
+        # Early releases of Transformers 5 scale in the model's forward, later ones in the module.
+        if hasattr(self.model.model.embed_tokens, "embed_scale"):
+            return embedded
+        return embedded * torch.tensor(self.model.config.hidden_size**0.5, dtype=self.dtype)
 
     def _norm(self, norm: Any, rows: Tensor) -> Tensor:
         normed = functional.rms_norm(rows, rows.shape[-1:], eps=norm.eps)
