@@ -42,6 +42,9 @@ enum StepField : std::size_t {
 
 // A huge integer saturates.
 std::int64_t read_integer(nb::handle value, const char* name) {
+  if (Py_ssize_t plain = 0; PyLong_CheckExact(value.ptr()) && nb::try_cast(value, plain)) {
+    return plain;
+  }
   if (PyIndex_Check(value.ptr()) == 0) {
     throw InvalidType(std::string(name) + " is a " + type_name_of(value) +
                       "; it must be an integer");
@@ -78,8 +81,11 @@ nb::tuple items_of(nb::handle value, const char* name) {
 }
 
 void read_tokens(nb::handle value, const char* name, std::vector<Token>& tokens) {
-  for (const nb::handle token : items_of(value, name)) {
-    tokens.push_back(read_int(token, "a token"));
+  // A decode step has a list for each token, so lists are not copied.
+  const nb::object items =
+      PyList_CheckExact(value.ptr()) ? nb::borrow(value) : items_of(value, name);
+  for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(items.ptr()); ++index) {
+    tokens.push_back(read_int(nb::borrow(PySequence_Fast_GET_ITEM(items.ptr(), index)), "a token"));
   }
 }
 
@@ -97,7 +103,9 @@ class Batch {
                             " entries; expected " + std::to_string(ids.size()) +
                             ", one for each sequence");
     }
-    std::vector<std::size_t> ends = {0};
+    entries_.reserve(ids.size());
+    tokens_.reserve(ids.size());
+    std::vector<std::size_t> bounds(ids.size() + 1);
     for (std::size_t index = 0; index < ids.size(); ++index) {
       entries_.push_back({read_sequence(field(ids, index))});
       if (tokens.is_none()) {
@@ -105,10 +113,10 @@ class Batch {
       } else {
         read_tokens(field(additions, index), "an entry of tokens", tokens_);
       }
-      ends.push_back(tokens_.size());
+      bounds[index + 1] = tokens_.size();
     }
     for (std::size_t index = 0; index < ids.size(); ++index) {
-      entries_[index].tokens = {tokens_.data() + ends[index], tokens_.data() + ends[index + 1]};
+      entries_[index].tokens = {tokens_.data() + bounds[index], tokens_.data() + bounds[index + 1]};
     }
   }
 

@@ -102,7 +102,7 @@ std::int64_t Ledger::pages_needed(std::span<const NewTokens> batch) const {
   const auto is_last_to_leave = [&](int page) {
     return pool_.holders(page) == 1 || ++leavers[page] == pool_.holders(page);
   };
-  std::vector<int> written_pages;
+  std::vector<int> shared_last_pages;
   ++batches_;
   for (const NewTokens& entry : batch) {
     const Sequence& sequence = find_written(entry.sequence);
@@ -122,11 +122,12 @@ std::int64_t Ledger::pages_needed(std::span<const NewTokens> batch) const {
          ++column) {
       needed -= static_cast<int>(is_last_to_leave(sequence.pages[column]));
     }
-    if (length > sequence.length && sequence.length % settings_.page_size != 0) {
-      written_pages.push_back(sequence.pages.back());
+    if (length > sequence.length && sequence.length % settings_.page_size != 0 &&
+        pool_.holders(sequence.pages.back()) > 1) {
+      shared_last_pages.push_back(sequence.pages.back());
     }
   }
-  for (const int page : written_pages) {
+  for (const int page : shared_last_pages) {
     needed += static_cast<int>(!is_last_to_leave(page));
   }
   return needed;

@@ -48,8 +48,14 @@ void PagePool::hold(int page, int slots) {
 }
 
 void PagePool::resize(int page, int slots, int new_slots) {
-  count(pages_[page], slots, -1);
-  count(pages_[page], new_slots, 1);
+  Page& held = pages_[page];
+  if (held.holders == 1 && std::max(slots, new_slots) < page_size_) {  // most steps of decoding
+    held.partial_ends.front().slots = new_slots;
+    empty_slots_ += slots - new_slots;
+    return;
+  }
+  count(held, slots, -1);
+  count(held, new_slots, 1);
 }
 
 void PagePool::release(int page, int slots) {

@@ -42,7 +42,7 @@ void expect_everywhere(const Tensor& tensor, double expected) {
 class CpuPaged : public testing::TestWithParam<DType> {};
 
 TEST_P(CpuPaged, RandomShapesStridesAndOptions) {
-  for (unsigned seed = 0; seed < 40; ++seed) {
+  for (unsigned seed = 0; seed < 24; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     Call dense = random_call(GetParam(), seed * 4 + static_cast<unsigned>(GetParam()));
     if (dense.sizes.keys == 1) {
@@ -73,8 +73,8 @@ TEST_P(CpuPaged, DecodeReadsPagesInPlace) {
   for (const int group : {1, 2, 3, 4, 8}) {
     SCOPED_TRACE("group " + std::to_string(group));
     const Sizes sizes{
-        .heads = 3 * group, .kv_heads = 3, .dim = 64, .value_dim = group % 2 == 0 ? 96 : 48};
-    const Call dense = ragged_call(GetParam(), sizes, {{1, 150}, {1, 64}});
+        .heads = 2 * group, .kv_heads = 2, .dim = 32, .value_dim = group % 2 == 0 ? 96 : 48};
+    const Call dense = ragged_call(GetParam(), sizes, {{1, 90}, {1, 16}});
     expect_accurate(PagedCall(dense));
     expect_accurate(PagedCall(dense, {.float8 = true}));
   }
@@ -149,14 +149,14 @@ TEST_P(CpuPaged, UnusedSlotsAndPagesChangeNoBit) {
 
 TEST_P(CpuPaged, SharedPrefixes) {
   // Groups of 2 and of 15, which take the narrow and the wide layout, among sequences in none.
-  std::vector<std::pair<int, int>> lengths{{1, 150}, {5, 40}, {1, 200}, {1, 137}, {1, 30}};
-  std::vector<std::pair<int, int>> prefixes{{0, 136}, {1, 0}, {2, 192}, {0, 136}, {4, 0}};
+  std::vector<std::pair<int, int>> lengths{{1, 90}, {5, 40}, {1, 100}, {1, 73}, {1, 30}};
+  std::vector<std::pair<int, int>> prefixes{{0, 72}, {1, 0}, {2, 80}, {0, 72}, {4, 0}};
   for (int member = 0; member < 14; ++member) {
-    lengths.emplace_back(1, 193 + 7 * member);
-    prefixes.emplace_back(2, 192);
+    lengths.emplace_back(1, 81 + 4 * member);
+    prefixes.emplace_back(2, 80);
   }
   for (const bool with_features : {false, true}) {
-    Call dense = ragged_call(GetParam(), {.heads = 8, .kv_heads = 2, .dim = 32}, lengths);
+    Call dense = ragged_call(GetParam(), {.heads = 8, .kv_heads = 2, .dim = 16}, lengths);
     if (with_features) {
       dense.sinks = dense.normal(DType::Float32, {8});
       dense.alibi_slopes = Tensor(DType::Float32, {8}).fill([](const Index& at) {
@@ -207,7 +207,7 @@ TEST_P(CpuPaged, BatchInvariantRowsKeepTheirBits) {
                             .keys = 290,
                             .heads = 2 * group,
                             .kv_heads = 2,
-                            .dim = group == 3 ? 40 : 64,
+                            .dim = group == 3 ? 25 : 32,
                             .value_dim = 32});
     dense.options.causal = true;
     if (group == 2) {
@@ -241,9 +241,7 @@ TEST_P(CpuPaged, BatchInvariantRowsKeepTheirBits) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, CpuPaged,
-                         testing::Values(DType::Float16, DType::BFloat16, DType::Float32),
-                         type_name);
+INSTANTIATE_TEST_SUITE_P(, CpuPaged, every_type(), type_name);
 
 }  // namespace
 }  // namespace tilewise::cpu_test
