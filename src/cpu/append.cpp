@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 #include <type_traits>
 
@@ -17,27 +16,6 @@ using core::Strided;
 using core::u8;
 
 constexpr i64 kTokensPerItem = 8;
-
-// Rounds to nearest even, saturates at 448, and keeps NaN.
-u8 to_float8(float value) {
-  constexpr int kLargest = std::bit_cast<int>(448.0F);
-  constexpr int kLeastNormal = std::bit_cast<int>(0x1p-6F);
-  constexpr int kInfinity = 0x7f800000;
-  constexpr int kRebias = (127 - 7) << 23;
-  // From here up, FP32 has the spacing of FP8's subnormals, so adding it converts those.
-  constexpr float kAligner = 0x1p14F;
-
-  const int bits = std::bit_cast<int>(value);
-  const int size = std::min(bits & 0x7fffffff, kLargest);
-  const int normal = (size - kRebias + 0x7ffff + (size >> 20 & 1)) >> 20;
-  const int subnormal =
-      std::bit_cast<int>(std::bit_cast<float>(size) + kAligner) - std::bit_cast<int>(kAligner);
-  // Masks, as a branch around the addition would keep the caller's loop from being vectorised.
-  const int is_small = -static_cast<int>(size < kLeastNormal);
-  const int is_nan = -static_cast<int>((bits & 0x7fffffff) > kInfinity);
-  return static_cast<u8>((subnormal & is_small) | (normal & ~is_small) | (is_nan & 0x7f) |
-                         (bits >> 24 & 0x80));
-}
 
 // The heads of one token in one tensor.
 struct Token {
@@ -105,11 +83,10 @@ class Appender {
       if (rotates) {
         problem_.rotary.interleaved ? rotate<true>() : rotate<false>();
       }
-      if (to.tensor.type == Element::Float8E4M3) {
-        write_float8(to, head, columns, scales);
-      } else {
-        convert_row_(row_at(values_.data()), 0, to.tensor, to.index(head), columns);
+      if (scales.data != nullptr) {
+        divide(columns, scales, head);
       }
+      convert_row_(row_at(values_.data()), 0, to.tensor, to.index(head), columns);
     }
   }
 
@@ -126,23 +103,12 @@ class Appender {
     }
   }
 
-  void write_float8(const Token& to, int head, int columns, const Strided& scales) {
+  void divide(int columns, const Strided& scales, int head) {
     Scalar scale = 1;
-    if (scales.data != nullptr) {
-      convert_row_(scales, scales.index(0, head), row_at(&scale), 0, 1);
-    }
-    std::array<u8, core::kMaxHeadDim> encoded;
+    convert_row_(scales, scales.index(0, head), row_at(&scale), 0, 1);
+    const Scalar divisor = scale;  // a copy that nothing aliases, so that the loop is vectorised
     for (int column = 0; column < columns; ++column) {
-      encoded[column] = to_float8(static_cast<float>(values_[column] / scale));
-    }
-    u8* address = to.address(head);
-    const i64 step = to.tensor.column_stride;
-    if (step == 1) {
-      std::memcpy(address, encoded.data(), columns);
-      return;
-    }
-    for (int column = 0; column < columns; ++column) {
-      address[column * step] = encoded[column];
+      values_[column] /= divisor;
     }
   }
 

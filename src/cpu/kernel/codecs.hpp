@@ -32,6 +32,22 @@ struct Float8E4M3 {
     const Halves bits = extend_signed(load_as<Bytes>(from)) << 7;
     return from_float16(bits ^ ((bits + 0x80) & 0x4000)) * 256;
   }
+
+  // Rounds to nearest even, saturates at 448, and keeps NaN.
+  TILEWISE_INLINE static void narrow(Floats values, void* to) {
+    constexpr u32 kBiasDifference = (127 - 7) << 23;
+    // From here up, FP32 has the spacing of FP8's subnormals, so adding it converts those.
+    constexpr float kAligner = 0x1p14F;
+    const Words size = bit_cast<Words>(values) & 0x7fffffff;
+    const auto absolute = bit_cast<Floats>(size);
+    const Words normal = (size - kBiasDifference + 0x7ffff + (size >> 20 & 1)) >> 20;
+    const Words subnormal = bit_cast<Words>(absolute + kAligner) - bit_cast<u32>(kAligner);
+    const Words finite = absolute < 0x1p-6F ? subnormal : normal;
+    const Words beyond = size > 0x7f800000 ? splat(0x7fU) : splat(0x7eU);
+    const Words magnitude = absolute < 448 ? finite : beyond;
+    const Words bits = magnitude | (bit_cast<Words>(values) >> 24 & 0x80);
+    store(to, __builtin_convertvector(__builtin_convertvector(bits, Halves), Bytes));
+  }
 };
 
 struct Bool {

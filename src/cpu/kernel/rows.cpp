@@ -101,6 +101,8 @@ void write_row(const Scalar* from, int columns, const core::Strided& tensor, i64
     write_row_as<Float16>(from, columns, to, tensor.column_stride);
   } else if (tensor.type == Element::BFloat16) {
     write_row_as<BFloat16>(from, columns, to, tensor.column_stride);
+  } else if (tensor.type == Element::Float8E4M3) {
+    write_row_as<Float8E4M3>(from, columns, to, tensor.column_stride);
   } else {
     write_row_as<Float32>(from, columns, to, tensor.column_stride);
   }
