@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING, Any
 
 from tilewise._call import AppendInputs, Inputs, Options, PagedInputs, PagedOptions, Window
@@ -11,6 +12,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+
+# Our arguments' names, and theirs.
+_CACHE_NAMES = {
+    "k_pages": "k_cache",
+    "v_pages": "v_cache",
+    "key_lengths": "cache_seqlens",
+    "key_starts": "cache_leftpad",
+    "scale": "softmax_scale",
+    "window": "window_size",
+}
 
 
 def flash_attn_func(
@@ -142,26 +153,48 @@ def flash_attn_with_kvcache(
         q, k_cache, v_cache, table, lengths, cache_leftpad, alibi_slopes=alibi_slopes
     )
     rotates = rotary_cos is not None or rotary_sin is not None
-    if k is not None or v is not None or rotates:
-        inputs = inputs._replace(key_lengths=_lengths_after(lengths, k, v))
-        runner.check_paged_attention(inputs, options)  # so that an error leaves the cache alone
-        new_rows = AppendInputs(
-            k,
-            v,
-            k_cache,
-            v_cache,
-            key_lengths=lengths,
-            block_table=table,
-            rotary_cos=rotary_cos,
-            rotary_sin=rotary_sin,
-            q=q if rotates else None,
-        )
-        queries_advance = bool(causal) or options.window is not None
-        rotated = runner.append(new_rows, bool(rotary_interleaved), queries_advance)
-        if rotates:
-            inputs = inputs._replace(q=rotated)
-    result = runner.paged_attention(inputs, options, return_softmax_lse, None)
+    try:
+        if k is not None or v is not None or rotates:
+            new_rows = AppendInputs(
+                k,
+                v,
+                k_cache,
+                v_cache,
+                key_lengths=lengths,
+                block_table=table,
+                rotary_cos=rotary_cos,
+                rotary_sin=rotary_sin,
+                q=q if rotates else None,
+            )
+            inputs = _append(new_rows, inputs, options, bool(rotary_interleaved))
+        result = runner.paged_attention(inputs, options, return_softmax_lse, None)
+    except (TypeError, ValueError) as error:
+        names = {} if cache_batch_idx is None else {"block_table": "cache_batch_idx"}
+        _rename(error, _CACHE_NAMES | names)
+        raise
     return result if return_softmax_lse else result[0]
+
+
+def _append(
+    new_rows: AppendInputs, inputs: PagedInputs, options: PagedOptions, interleaved: bool
+) -> PagedInputs:
+    """Returns the inputs of the attention that follows."""
+    runner = runner_for(inputs.q, "q")
+    lengths = _lengths_after(new_rows.key_lengths, new_rows.k, new_rows.v)
+    inputs = inputs._replace(key_lengths=lengths)
+    try:
+        runner.check_paged_attention(inputs, options)  # so that an error leaves the cache alone
+    except ValueError as error:
+        error.args = (re.sub(r"key_lengths\[\d+\]", r"\g<0> plus k's tokens", str(error)),)
+        raise
+    queries_advance = bool(options.causal) or options.window is not None
+    rotated = runner.append(new_rows, interleaved, queries_advance)
+    return inputs if new_rows.q is None else inputs._replace(q=rotated)
+
+
+def _rename(error: Exception, names: dict[str, str]) -> None:
+    message = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))
+    error.args = (re.sub(r"(?<=cache)'(?= )", "'s", message),)
 
 
 def _as_table(cache_batch_idx: Tensor, block_table: Tensor | None) -> Tensor:
