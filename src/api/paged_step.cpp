@@ -125,9 +125,12 @@ void PagedStep::State::attention(int layer, const StepTensors& tensors, const St
 void PagedStep::State::write(int layer, const AppendTensors& rows, const AppendOptions& options,
                              const Execution& execution) {
   const auto pool = cache_->memory.layer<AppendTensors>(layer);
-  Argument("k", rows.k, pool.k_pages.device)
-      .has_sizes({layout_.rows, pool.k_pages.shape[2], pool.k_pages.shape[3]},
-                 "the step's rows, kv_heads, head_dim");
+  const Argument k("k", rows.k, pool.k_pages.device);
+  k.has_sizes({layout_.rows, pool.k_pages.shape[2], pool.k_pages.shape[3]},
+              "the step's rows, kv_heads, head_dim");
+  if (pool.k_pages.dtype != DType::Float8E4M3) {
+    k.has_type({pool.k_pages.dtype});
+  }
   check_is_current();
   if (finished_at_ && *finished_at_ != cache_->ledger.changes() && !reservation_.entries.empty()) {
     fail("the step is finished and the cache has changed since, so its slots may be shared; ",
@@ -151,10 +154,17 @@ void PagedStep::State::write(int layer, const AppendTensors& rows, const AppendO
 }
 
 void PagedStep::State::commit() {
-  if (!finished_at_) {
-    cache_->ledger.commit(reservation_);
-    finished_at_ = cache_->ledger.changes();
+  if (finished_at_) {
+    return;
   }
+  // Going out of date stopped its writes, so the tokens of its other sequences must not be found.
+  const auto seen = std::ranges::count(written_, true);
+  if (seen > 0 && seen < std::ssize(written_) && !cache_->ledger.is_current(reservation_)) {
+    fail("the step was abandoned after ", seen, " of ", written_.size(),
+         " layers; free its other sequences, or truncate them to their earlier lengths");
+  }
+  cache_->ledger.commit(reservation_);
+  finished_at_ = cache_->ledger.changes();
 }
 
 TensorView PagedStep::State::table(std::int64_t start,

@@ -167,3 +167,19 @@ def test_a_finished_step_cannot_write_slots_that_may_be_shared(cache):
     with pytest.raises(ValueError, match="may be shared"):
         step.write(0, row, 2 * row)
     assert torch.equal(step.attention(0, row), row)
+
+
+def test_a_step_abandoned_halfway_cannot_be_committed(cache):
+    freed, kept, rows = cache.add(), cache.add(), torch.ones(2, 1, 8)
+    step = cache.append([freed, kept], [[1], [2]])
+    step.write(0, rows, rows)
+    cache.free(freed)
+    with pytest.raises(ValueError, match="abandoned after 1 of 2 layers"):
+        step.commit()
+    assert cache.length(cache.add([2])) == 0
+
+
+def test_a_write_of_another_type_blames_the_rows(cache):
+    row = torch.ones(1, 1, 8, dtype=torch.float16)
+    with pytest.raises(TypeError, match="k has dtype float16; expected float32"):
+        cache.append([cache.add()], [[1]]).write(0, row, row)

@@ -88,7 +88,8 @@ def test_tokens_are_found_only_once_every_layer_is_written(make):
     abandoned = mirror.append([sequence], [[4, 5]])
     abandoned.write(0, *mirror.new_rows(0, [sequence], [[4, 5]])[1:])
     mirror.free(sequence)
-    abandoned.commit()
+    with pytest.raises(ValueError, match="abandoned"):
+        abandoned.commit()
     assert mirror.match([1, 2, 3, 4, 5]) == 3
 
 
