@@ -164,7 +164,11 @@ SETS = {
     "paged-decode": CaseSet({"Paged decode": _PAGED_DECODE}, device="cuda"),
     "paged-prefill": CaseSet({"Paged prefill": _PAGED_PREFILL}, device="cuda"),
     "paged-cpu": CaseSet(
-        {"Paged CPU decode": _in_pages(*_in_both_cpu_types(_decode(8, 8192)))}, device="cpu"
+        {
+            "Paged CPU decode": _in_pages(*_in_both_cpu_types(_decode(8, 8192))),
+            "Paged CPU prefill": _in_pages(*(case for case in _CPU if case.causal)),
+        },
+        device="cpu",
     ),
     "accuracy": CaseSet({"Accuracy": _ACCURACY}),
 }
