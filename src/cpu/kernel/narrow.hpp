@@ -4,6 +4,7 @@
 
 #include "cpu/kernel/codecs.hpp"
 #include "cpu/kernel/panel.hpp"
+#include "cpu/kernel/prefetcher.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
@@ -80,7 +81,7 @@ class NarrowProducts {
           const int lane = at % kLanes<Scalar>;
           const int key = first + lane / Width;
           if (vector == 0 && lane % Width == 0) {
-            __builtin_prefetch(run.ahead[key] + column * kSize);
+            prefetch_to_second_level(run.ahead[key] + column * kSize);
           }
           sums[lane] += Reader::read(run.rows[key] + column * kSize, vector) *
                         load(queries + lane % Width * columns + column + vector * kLanes<Scalar>);
@@ -122,7 +123,7 @@ class NarrowProducts {
       const Address row = run.rows[key] + column * kSize;
       TILEWISE_UNROLL
       for (i64 at = 0; at < kSize * Vectors * kLanes<Scalar>; at += kCacheLine) {
-        __builtin_prefetch(run.ahead[key] + column * kSize + at);
+        prefetch_to_second_level(run.ahead[key] + column * kSize + at);
       }
       TILEWISE_UNROLL
       for (int at = 0; at < Width * Vectors; ++at) {

@@ -44,6 +44,8 @@ class NarrowForward {
   }
 
  private:
+  // Of all heads together: enough to outlast memory's latency.
+  static constexpr int kLeastRunsAhead = 4;
   // Stands for a key or value that must not be read.
   alignas(kCacheLine) static constexpr std::byte kZeros[core::kMaxHeadDim * sizeof(Scalar)] = {};
 
@@ -137,22 +139,21 @@ class NarrowForward {
     }
   }
 
-  // Calls multiply(head, key, rows, ahead) for each run of `rows` and each head. The first run of
-  // `following` comes after them.
+  // Calls multiply(head, key, rows, ahead) for each run of `rows` and each head. `ahead` is a later
+  // run of that head, which lies in `following` once `rows` has no more.
   template <class Multiply>
   void for_each_run(const RowList& rows, const RowList& following, const Multiply& multiply) const {
-    Address runs[2][kRunKeys];
-    find_run(rows, 0, 0, runs[0]);
-    for (int key = 0, turn = 0; key < rows.count; key += kRunKeys) {
-      for (int head = 0; head < heads_; ++head, turn ^= 1) {
-        Address* const current = runs[turn];
-        Address* const ahead = runs[turn ^ 1];
-        if (head + 1 < heads_) {
-          find_run(rows, key, head + 1, ahead);
-        } else if (key + kRunKeys < rows.count) {
-          find_run(rows, key + kRunKeys, 0, ahead);
+    const int lead = ceil_div(kLeastRunsAhead, heads_) * kRunKeys;
+    for (int key = 0; key < rows.count; key += kRunKeys) {
+      const int beyond = key + lead - rows.count;
+      for (int head = 0; head < heads_; ++head) {
+        Address current[kRunKeys];
+        Address ahead[kRunKeys];
+        find_run(rows, key, head, current);
+        if (beyond >= 0 && beyond < following.count) {
+          find_run(following, beyond, head, ahead);
         } else {
-          find_run(following.count > 0 ? following : rows, 0, 0, ahead);
+          find_run(rows, beyond < 0 ? key + lead : key, head, ahead);
         }
         if (!in_place_) {
           copy_and_redirect(rows, current);

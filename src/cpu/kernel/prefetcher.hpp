@@ -4,6 +4,9 @@
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
+// The first level can wait for too few lines at once to keep memory busy.
+TILEWISE_INLINE void prefetch_to_second_level(Address line) { __builtin_prefetch(line, 0, 2); }
+
 // Asks for rows that will soon be needed, a few at a time, between micro-kernels. The processor's
 // own prefetcher does not follow rows that lie pages apart, and one burst would stall the core.
 class Prefetcher {
@@ -23,12 +26,11 @@ class Prefetcher {
   void spread_over(int steps) { per_step_ = ceil_div(count_, greater(steps, 1)); }
 
   TILEWISE_INLINE void step() {
-    constexpr int kSecondLevel = 2;
     const int end = lesser(next_ + per_step_, count_);
     for (int index = next_; index < end; ++index) {
       const Span span = queue_[index];
       for (Address line = span.begin; line < span.end; line += kCacheLine) {
-        __builtin_prefetch(line, 0, kSecondLevel);
+        prefetch_to_second_level(line);
       }
     }
     next_ = end;
