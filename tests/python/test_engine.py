@@ -55,7 +55,8 @@ def test_a_stream_carries_on_where_another_was_left(model):
 
 def test_a_named_model_runs_in_float32_on_the_cpu(folder, tmp_path):
     small_model("llama").bfloat16().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="tokenizer is missing"):
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(ValueError, match="tokenizer is missing or cannot be read"):
         Engine(tmp_path)
     with pytest.raises(TypeError, match="tokenizer is a str"):
         Engine(tmp_path, folder)
