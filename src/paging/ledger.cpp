@@ -21,7 +21,7 @@ SequenceId new_id() {
   return SequenceId{++last};
 }
 
-const Settings& checked(const Settings& settings) {
+Settings checked(const Settings& settings) {
   if (settings.pages < 1 || settings.page_size < 1) {
     fail("the pool has ", settings.pages, " pages of ", settings.page_size,
          " slots; both must be at least 1");

@@ -22,6 +22,7 @@ class Search {
       : all_(all), page_size_(page_size), groups_(groups) {}
 
   // For members that agree before `column`, adds the best groups and returns the reads saved.
+  // NOLINTNEXTLINE(misc-no-recursion): each level has fewer members, and a later column
   std::int64_t choose(std::span<Candidate> members, std::size_t column) {
     column = first_difference(members, column);
     for (Candidate& member : members) {

@@ -1,6 +1,6 @@
 // The forward pass over one block with a narrow panel for each KV head. It is bound by memory, so
 // it takes a run of keys for all heads before the next: few places are then being read at a time,
-// each in order, which is what the processor's own prefetcher can follow.
+// each in order.
 #pragma once
 
 #include "cpu/kernel/block_panels.hpp"

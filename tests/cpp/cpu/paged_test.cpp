@@ -39,7 +39,10 @@ void expect_everywhere(const Tensor& tensor, double expected) {
   }
 }
 
-class CpuPaged : public testing::TestWithParam<DType> {};
+class CpuPaged : public testing::TestWithParam<DType> {
+ protected:
+  static bool takes_float8() { return GetParam() != DType::Float64; }
+};
 
 TEST_P(CpuPaged, RandomShapesStridesAndOptions) {
   for (unsigned seed = 0; seed < 24; ++seed) {
@@ -60,7 +63,7 @@ TEST_P(CpuPaged, RandomShapesStridesAndOptions) {
     PagedCall call(dense, {.page_size = dice.pick({1, 3, 16, 100}),
                            .order = seed,
                            .padding = dice.pick({0, 0, 5, 37}),
-                           .float8 = dice.one_in(3),
+                           .float8 = dice.one_in(3) && takes_float8(),
                            .batch_invariant = dice.one_in(4)});
     if (is_tree) {
       call.hide_at_random(dice.between(1, dense.sizes.queries + 2));
@@ -76,7 +79,9 @@ TEST_P(CpuPaged, DecodeReadsPagesInPlace) {
         .heads = 2 * group, .kv_heads = 2, .dim = 32, .value_dim = group % 2 == 0 ? 96 : 48};
     const Call dense = ragged_call(GetParam(), sizes, {{1, 90}, {1, 16}});
     expect_accurate(PagedCall(dense));
-    expect_accurate(PagedCall(dense, {.float8 = true}));
+    if (takes_float8()) {
+      expect_accurate(PagedCall(dense, {.float8 = true}));
+    }
   }
 }
 
@@ -97,6 +102,9 @@ TEST_P(CpuPaged, TreeMaskAcrossTiles) {
 }
 
 TEST_P(CpuPaged, EveryFloat8Value) {
+  if (!takes_float8()) {
+    GTEST_SKIP() << "FP64 queries have no FP8 pages";
+  }
   for (const int queries : {1, 20}) {
     PagedCall call(Call(GetParam(), {.queries = queries, .dim = 32, .value_dim = 256}),
                    {.page_size = 1, .float8 = true});
@@ -164,7 +172,8 @@ TEST_P(CpuPaged, SharedPrefixes) {
       });
       dense.options.softcap = 3;
     }
-    PagedCall call(dense, {.page_size = 8, .float8 = with_features, .prefixes = prefixes});
+    PagedCall call(
+        dense, {.page_size = 8, .float8 = with_features && takes_float8(), .prefixes = prefixes});
     if (!with_features) {
       call.hide_at_random(2);
     }
@@ -216,7 +225,7 @@ TEST_P(CpuPaged, BatchInvariantRowsKeepTheirBits) {
       dense.alibi_slopes = vector_of(DType::Float32, {0.01, 0.02, 0.03, 0.3});
       dense.sinks = dense.normal(DType::Float32, {4});
     }
-    const bool float8 = group == 2;
+    const bool float8 = group == 2 && takes_float8();
     const PagedCall whole(dense, {.float8 = float8, .batch_invariant = true});
     const std::vector<std::pair<int, int>> ranges{{0, 1},   {127, 1}, {127, 2},
                                                   {201, 7}, {90, 61}, {289, 1}};
