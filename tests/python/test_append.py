@@ -187,11 +187,15 @@ def test_float8_rounds_to_even_saturates_and_keeps_nan(typed):
         rows = torch.cat([ties - 1, ties, ties + 1]).view(torch.float32).view(-1, 1, 64)
     else:
         rows = patterns.view(typed.dtype).view(-1, 1, 64)
-    pools = [typed.full(1, len(rows), 1, 64, value=3).to(FLOAT8) for _ in range(2)]
-    tilewise.append_kv(rows[None], rows[None], *pools, key_lengths=typed.integers([0]))
     expected = rows.float().cpu().clamp(-448, 448).to(FLOAT8).float()
-    for pool in pools:
-        torch.testing.assert_close(pool[0].float().cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    usable = [name for name, obstacle in paths.INSTRUCTION_SETS.items() if obstacle is None]
+    for instruction_set in usable if rows.is_cpu else [""]:
+        pools = [typed.full(1, len(rows), 1, 64, value=3).to(FLOAT8) for _ in range(2)]
+        with paths.Path(rows.device.type, instruction_set=instruction_set).forced():
+            tilewise.append_kv(rows[None], rows[None], *pools, key_lengths=typed.integers([0]))
+        for pool in pools:
+            stored = pool[0].float().cpu()
+            torch.testing.assert_close(stored, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_autograd_notices_that_a_saved_pool_was_overwritten():
