@@ -170,8 +170,9 @@ class NarrowForward {
     const Vector<Word> missing = splat(bit_cast<Word>(&kZeros[0]));
     TILEWISE_UNROLL
     for (int at = 0; at < kRunKeys; at += kLanes<Word>) {
-      const auto addresses = load_as<Vector<Word>>(rows.addresses + key + at);
-      store(run + at, addresses == 0 ? missing : addresses + offset);
+      const auto addresses =
+          load_as<Vector<Word>>(reinterpret_cast<const Word*>(rows.addresses + key + at));
+      store(reinterpret_cast<Word*>(run + at), addresses == 0 ? missing : addresses + offset);
     }
   }
 

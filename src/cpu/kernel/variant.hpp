@@ -46,6 +46,15 @@ Range read_operand(const core::Strided& operand, Range covered, int first_column
   return {begin, begin + keys.size() * tile.panel.width};
 }
 
+// Of the vector of scores that starts `at`: `changed` in the lanes that are `covered`.
+template <class Scalar>
+TILEWISE_INLINE Vector<Scalar> where_covered(Range covered, int at, Vector<Scalar> changed,
+                                             Vector<Scalar> unchanged) {
+  const Vector<Scalar> place = lane_numbers<Scalar>() + static_cast<Scalar>(at - covered.begin);
+  const Vector<Scalar> from_begin = place < 0 ? unchanged : changed;
+  return place < static_cast<Scalar>(covered.size()) ? from_begin : unchanged;
+}
+
 template <class Scalar, class Part>
 struct PartHooks {
   using M = Math<Scalar>;
@@ -117,10 +126,7 @@ struct PartHooks {
           score = part.visible(cell) ? score : splat(-M::kInfinity);
         }
         if constexpr (core::CoversNewKeys<Part>) {
-          const Vector<Scalar> place =
-              lane_numbers<Scalar>() + static_cast<Scalar>(at - covered.begin);
-          score = place < 0 ? load(scores + at) : score;
-          score = place < static_cast<Scalar>(covered.size()) ? score : load(scores + at);
+          score = where_covered<Scalar>(covered, at, score, load(scores + at));
         }
         store(scores + at, score);
       }
