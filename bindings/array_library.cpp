@@ -14,8 +14,8 @@ std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
 [[noreturn]] void reject_element_type(nb::handle array, const char* name) {
   throw InvalidType(std::string(name) + " has dtype " + text_of(array.attr("dtype")) +
-                    "; the types that tilewise reads are float16, bfloat16, float32 and float64 "
-                    "for values, float8_e4m3fn for pages, int32 and int64 for offsets and lengths, "
+                    "; the types that tilewise reads are float16, bfloat16, float32, float64 and "
+                    "float8_e4m3fn for values, int32 and int64 for offsets and lengths, "
                     "and bool for masks");
 }
 
@@ -188,6 +188,9 @@ Output ArrayLibrary::new_out(nb::handle neighbour, const TensorView& shape) cons
   nb::list sizes;
   for (int axis = 0; axis < shape.rank; ++axis) {
     sizes.append(shape.shape[axis]);
+  }
+  if (shape.dtype == DType::BFloat16) {  // also the output of FP8
+    return allocate(neighbour, sizes, nb::str("bfloat16"));
   }
   return allocate(neighbour, sizes, nb::none());
 }

@@ -29,7 +29,8 @@ class ArrayLibrary {
   [[nodiscard]] TensorView view(nb::handle array, const char* name) const;
   [[nodiscard]] std::optional<TensorView> optional_view(nb::handle array, const char* name) const;
 
-  // All are contiguous and on the device of `neighbour`, whose type `out` has too.
+  // All are contiguous and on the device of `neighbour`, whose type `out` has too, unless `shape`
+  // is of BF16.
   [[nodiscard]] Output new_out(nb::handle neighbour, const TensorView& shape) const;
   [[nodiscard]] Output new_lse(nb::handle neighbour, const TensorView& out) const;
   [[nodiscard]] Output new_state(nb::handle neighbour, const TensorView& out) const;

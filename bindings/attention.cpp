@@ -20,7 +20,10 @@ enum Field : std::size_t {
   kMask,
   kAlibiSlopes,
   kSinks,
-  kDropoutSeed
+  kDropoutSeed,
+  kQScale,
+  kKScale,
+  kVScale
 };
 
 // The fields of tilewise._call.Gradients.
@@ -37,7 +40,10 @@ AttentionTensors read_inputs(const ArrayLibrary& library, const nb::tuple& input
           .mask = library.optional_view(field(inputs, kMask), "mask"),
           .alibi_slopes = library.optional_view(field(inputs, kAlibiSlopes), "alibi_slopes"),
           .sinks = library.optional_view(field(inputs, kSinks), "sinks"),
-          .dropout_seed = library.optional_view(field(inputs, kDropoutSeed), "dropout_seed")};
+          .dropout_seed = library.optional_view(field(inputs, kDropoutSeed), "dropout_seed"),
+          .q_scale = library.optional_view(field(inputs, kQScale), "q_scale"),
+          .k_scale = library.optional_view(field(inputs, kKScale), "k_scale"),
+          .v_scale = library.optional_view(field(inputs, kVScale), "v_scale")};
 }
 
 GradientTensors read_gradients(const ArrayLibrary& library, const nb::tuple& gradients) {

@@ -13,11 +13,15 @@ enum Field : std::size_t {
   kSoftcap,
   kDropout,
   kTopLeft,
-  kHeadsOutermost
+  kHeadsOutermost,
+  kDeterministic,
+  kQuantize,
+  kAllowTf32
 };
 
 // tilewise._call.PagedOptions starts with the same fields.
 constexpr std::size_t kBatchInvariant = kSoftcap + 1;
+constexpr std::size_t kPagedAllowTf32 = kSoftcap + 2;
 
 // A tensor is refused: reading it would wait for its device and lose its gradient.
 double read_number(nb::handle value, const char* name, const char* accepted = "a number") {
@@ -84,12 +88,15 @@ AttentionOptions read_options(const nb::tuple& options) {
   read.alignment =
       nb::bool_(field(options, kTopLeft)) ? Alignment::TopLeft : Alignment::BottomRight;
   read.dropout = read_number(field(options, kDropout), "dropout");
+  read.quantize = static_cast<bool>(nb::bool_(field(options, kQuantize)));
+  read.allow_tf32 = static_cast<bool>(nb::bool_(field(options, kAllowTf32)));
   return read;
 }
 
 PagedAttentionOptions read_paged_options(const nb::tuple& options) {
   auto read = read_common_options<PagedAttentionOptions>(options);
   read.batch_invariant = static_cast<bool>(nb::bool_(field(options, kBatchInvariant)));
+  read.allow_tf32 = static_cast<bool>(nb::bool_(field(options, kPagedAllowTf32)));
   return read;
 }
 

@@ -38,15 +38,16 @@ PagedAttentionTensors read_paged_inputs(Fields fields) {
           .alibi_slopes = fields.optional("alibi_slopes"),
           .sinks = fields.optional("sinks"),
           .tree_mask = fields.optional("tree_mask"),
-          .shared_prefixes = fields.optional("shared_prefixes")};
+          .shared_prefixes = fields.optional("shared_prefixes"),
+          .q_scale = fields.optional("q_scale")};
 }
 
 // In the order of tilewise._call.AppendInputs.
 AppendTensors read_append_inputs(Fields fields) {
   return {.k = fields.required("k"),
-          .v = fields.required("v"),
+          .v = fields.optional("v").value_or(TensorView{}),
           .k_pages = fields.required("k_pages"),
-          .v_pages = fields.required("v_pages"),
+          .v_pages = fields.optional("v_pages").value_or(TensorView{}),
           .slots = fields.optional("slots"),
           .key_lengths = fields.optional("key_lengths"),
           .block_table = fields.optional("block_table"),

@@ -24,7 +24,8 @@ enum CacheField : std::size_t {
   kWindow,
   kKScale,
   kVScale,
-  kBatchInvariant
+  kBatchInvariant,
+  kLatent
 };
 
 // The fields of tilewise._call.StepInputs.
@@ -37,7 +38,8 @@ enum StepField : std::size_t {
   kPositions,
   kAlibiSlopes,
   kSinks,
-  kTreeMask
+  kTreeMask,
+  kQScale
 };
 
 // A huge integer saturates.
@@ -147,7 +149,8 @@ PagedCacheOptions read_cache_options(const nb::tuple& description, const nb::tup
       .device = sample.device,
       .k_scale = library.optional_view(field(fields, kKScale), "k_scale"),
       .v_scale = library.optional_view(field(fields, kVScale), "v_scale"),
-      .batch_invariant = static_cast<bool>(nb::bool_(field(fields, kBatchInvariant)))};
+      .batch_invariant = static_cast<bool>(nb::bool_(field(fields, kBatchInvariant))),
+      .latent = static_cast<bool>(nb::bool_(field(fields, kLatent)))};
   if (!field(fields, kWindow).is_none()) {
     options.window = read_integer(field(fields, kWindow), "window");
   }
@@ -201,8 +204,10 @@ nb::tuple attend(PagedStep& step, const nb::tuple& description, nb::handle layer
   const ArrayLibrary library(description);
   const int layer = read_int(layer_number, "layer");
   const PagedAttentionOptions read = read_paged_options(scoring);
-  StepOptions options{
-      .scale = read.scale, .softcap = read.softcap, .rotary_interleaved = interleaved};
+  StepOptions options{.scale = read.scale,
+                      .softcap = read.softcap,
+                      .rotary_interleaved = interleaved,
+                      .allow_tf32 = read.allow_tf32};
   if (!window.is_none()) {
     options.window = read_integer(window, "window");
   }
@@ -218,7 +223,8 @@ nb::tuple attend(PagedStep& step, const nb::tuple& description, nb::handle layer
                          .positions = optional(kPositions, "positions"),
                          .alibi_slopes = optional(kAlibiSlopes, "alibi_slopes"),
                          .sinks = optional(kSinks, "sinks"),
-                         .tree_mask = optional(kTreeMask, "tree_mask")};
+                         .tree_mask = optional(kTreeMask, "tree_mask"),
+                         .q_scale = optional(kQScale, "q_scale")};
   const Output out = library.new_out(q, out_shape(tensors.q, {.rank = 1, .shape = {value_dim}}));
   tensors.out = out.view;
   Output lse;
@@ -244,7 +250,7 @@ void write_rows(PagedStep& step, const nb::tuple& description, nb::handle layer_
   const ArrayLibrary library(description);
   const int layer = read_int(layer_number, "layer");
   const TensorView keys = library.view(k, "k");
-  const TensorView values = library.view(v, "v");
+  const TensorView values = library.optional_view(v, "v").value_or(TensorView{});
   const Execution execution = library.execution(keys.device);
   without_gil([&] { step.write(layer, keys, values, execution); });
 }

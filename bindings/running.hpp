@@ -13,6 +13,7 @@ inline std::atomic<std::uint64_t> completed_calls = 0;
 // The arguments are not checked yet, so any ranks must get through.
 inline TensorView out_shape(const TensorView& q, const TensorView& v) {
   TensorView shape = q;
+  shape.dtype = q.dtype == DType::Float8E4M3 ? DType::BFloat16 : q.dtype;
   if (q.rank > 0 && v.rank > 0) {
     shape.shape[q.rank - 1] = v.shape[v.rank - 1];
   }

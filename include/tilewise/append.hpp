@@ -10,7 +10,8 @@ namespace tilewise {
 /// New keys and values, and where in a paged cache they go. All are on one device.
 ///
 /// Packed rows have no first dimension in `k`, `v`, `q`, `q_out`, `slots` and `positions`.
-/// Indices are Int32 or Int64.
+/// Indices are Int32 or Int64. For latent attention, whose values are the first columns of its
+/// keys, `v` and `v_pages` are both left as they are initialised here.
 struct AppendTensors {
   TensorView k = {};  ///< (sequences, tokens, kv_heads, dim)
   TensorView v = {};  ///< (sequences, tokens, kv_heads, value_dim), of k's type

@@ -15,10 +15,11 @@ namespace tilewise {
 /// Packed sequences have no batch dimension: each shape below loses its first entry, and
 /// `queries` and `keys` count the rows of all sequences together.
 struct AttentionTensors {
-  TensorView q = {};    ///< (batch, queries, heads, dim)
-  TensorView k = {};    ///< (batch, keys, kv_heads, dim); kv_heads divides heads
-  TensorView v = {};    ///< (batch, keys, kv_heads, value_dim)
-  TensorView out = {};  ///< Output: (batch, queries, heads, value_dim), of q's type
+  TensorView q = {};  ///< (batch, queries, heads, dim)
+  TensorView k = {};  ///< (batch, keys, kv_heads, dim); kv_heads divides heads
+  TensorView v = {};  ///< (batch, keys, kv_heads, value_dim)
+  /// Output: (batch, queries, heads, value_dim), of q's type, or BFloat16 for Float8E4M3 inputs.
+  TensorView out = {};
 
   /// Output: (batch, heads, queries), the natural logarithm of each row's softmax denominator.
   /// Float32, or Float64 for Float64 inputs.
@@ -46,6 +47,12 @@ struct AttentionTensors {
   /// Output, needed only by a later backward pass: (batch, heads, queries, 2), of the LSE's type.
   /// What it holds is private, and valid only for the same release and kind of device.
   std::optional<TensorView> state = {};
+
+  /// Only for Float8E4M3 inputs, which they multiply. Any floating type; `q_scale` broadcasts to
+  /// (sequences, heads), and the others to (sequences, kv_heads).
+  std::optional<TensorView> q_scale = {};
+  std::optional<TensorView> k_scale = {};
+  std::optional<TensorView> v_scale = {};
 };
 
 /// Where the diagonal lies when a sequence has unequal numbers of queries and keys.
@@ -65,6 +72,11 @@ struct AttentionOptions {
   std::optional<double> softcap = {};  ///< Scores become softcap * tanh(score / softcap).
   /// The chance that a weight is zeroed after the softmax; the rest grow by 1 / (1 - dropout).
   double dropout = 0;
+  /// Lets a GPU multiply Float32 inputs as TF32, which keeps 10 bits of their fractions.
+  bool allow_tf32 = false;
+  /// Has a GPU quantise Float16 or BFloat16 inputs to FP8 in the workspace, and multiply those.
+  /// The CPU computes as usual. There is no backward pass, as there is none for Float8E4M3 inputs.
+  bool quantize = false;
 };
 
 /// A checked call with its kernel chosen. Immutable, cheap to copy, and usable from any thread.

@@ -19,8 +19,11 @@ struct PagedAttentionTensors {
   TensorView q = {};  ///< (sequences, queries, heads, dim)
   /// (pages, page_size, kv_heads, dim), of q's type or Float8E4M3.
   TensorView k_pages = {};
-  TensorView v_pages = {};  ///< (pages, page_size, kv_heads, value_dim), of k_pages' type
-  TensorView out = {};      ///< Output: (sequences, queries, heads, value_dim), of q's type
+  /// (pages, page_size, kv_heads, value_dim), of k_pages' type. For latent attention it is a view
+  /// of k_pages' first columns, and a GPU then reads each page once.
+  TensorView v_pages = {};
+  /// Output: (sequences, queries, heads, value_dim), of q's type, or BFloat16 for a Float8E4M3 q.
+  TensorView out = {};
   std::optional<TensorView> lse = {};  ///< Output: (sequences, heads, queries)
 
   /// (sequences, columns), Int32 or Int64: each sequence's pages, in order. An entry that holds no
@@ -46,6 +49,9 @@ struct PagedAttentionTensors {
   /// Made by PagedKVCache, so that a prefix is read once for all the sequences that share it.
   /// What it holds is private.
   std::optional<TensorView> shared_prefixes = {};
+
+  /// (heads), for a Float8E4M3 q, which it multiplies.
+  std::optional<TensorView> q_scale = {};
 };
 
 /// These mean what they do in AttentionOptions.
@@ -58,6 +64,7 @@ struct PagedAttentionOptions {
   /// A row's bits then depend only on its query and the keys and values that it sees: not on other
   /// sequences, on pages or on how a prefill was cut into chunks. Keys are not split.
   bool batch_invariant = false;
+  bool allow_tf32 = false;
 };
 
 /// A checked call with its kernels chosen, from shapes alone. Lengths, offsets and tables are read

@@ -28,6 +28,8 @@ struct PagedCacheOptions {
   std::optional<TensorView> k_scale = {};
   std::optional<TensorView> v_scale = {};
   bool batch_invariant = false;  ///< as in PagedAttentionOptions
+  /// Stores only keys. A value is its key's first `value_dim` columns, and shares `k_scale`.
+  bool latent = false;
 };
 
 /// The shape of a step that is refilled in place, so that one captured graph can serve many.
@@ -43,6 +45,7 @@ struct StepCapacity {
 struct StepTensors {
   TensorView q = {};  ///< (rows, heads, head_dim)
   /// (rows, kv_heads, head_dim) and (rows, kv_heads, value_dim). Omitted if already written.
+  /// A latent cache takes no `v`.
   std::optional<TensorView> k = {};
   std::optional<TensorView> v = {};
   TensorView out = {};                 ///< Output: (rows, heads, value_dim)
@@ -57,6 +60,7 @@ struct StepTensors {
   std::optional<TensorView> alibi_slopes = {};
   std::optional<TensorView> sinks = {};
   std::optional<TensorView> tree_mask = {};
+  std::optional<TensorView> q_scale = {};
 };
 
 struct StepOptions {
@@ -64,6 +68,7 @@ struct StepOptions {
   std::optional<std::int64_t> window = {};  ///< This layer's, if it is less than the cache's.
   std::optional<double> softcap = {};
   bool rotary_interleaved = false;
+  bool allow_tf32 = false;
 
   friend bool operator==(const StepOptions&, const StepOptions&) = default;
 };
@@ -85,7 +90,7 @@ class PagedStep {
   void attention(int layer, const StepTensors& tensors, const StepOptions& options = {},
                  const Execution& execution = {});
 
-  /// Only writes them.
+  /// Only writes them. For a latent cache, `v` is `{}`.
   void write(int layer, const TensorView& k, const TensorView& v, const Execution& execution = {});
 
   /// Finishes a step whose writes the cache did not see, such as those of a replayed graph.

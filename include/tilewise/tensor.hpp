@@ -14,7 +14,7 @@ enum class DType : std::uint8_t {
   Int32,
   Int64,
   Bool,
-  Float8E4M3,  ///< Finite up to 448, with NaN; only for the pages of a cache
+  Float8E4M3,  ///< Finite up to 448, with NaN
 };
 
 enum class DeviceKind : std::uint8_t { Cpu, Cuda };

@@ -29,6 +29,10 @@ class _Keywords(TypedDict, total=False):
     sinks: Any
     dropout: float
     deterministic: bool
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+    quantize: bool
 
 
 @overload
@@ -67,6 +71,10 @@ def attention(
     sinks: Array | None = None,
     dropout: float = 0.0,
     deterministic: bool = False,
+    q_scale: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    quantize: bool = False,
     return_lse: bool = False,
 ) -> Array | tuple[Array, Array]:
     """Computes softmax(q @ k.T * scale) @ v exactly, in memory linear in the lengths.
@@ -74,7 +82,8 @@ def attention(
     The arrays are all PyTorch tensors on one device, or all NumPy arrays, with any strides.
     Scores are scaled, capped, given ALiBi and the bias, and then masked, in that order.
     A query that sees no key gives an output of 0 and an LSE of -inf.
-    With PyTorch, gradients flow from both results to q, k, v, bias, alibi_slopes and sinks.
+    With PyTorch, gradients flow from both results to q, k, v, bias, alibi_slopes and sinks,
+    except in FP8, which has none.
 
     Args:
         q: (batch, queries, heads, dim). Packed sequences have no batch dimension, here or below.
@@ -97,20 +106,27 @@ def attention(
             1 / (1 - dropout). Follows torch.manual_seed, or numpy.random.seed.
         deterministic: Makes equal inputs give equal bits in the gradients too, at some cost in
             time on a GPU. Also on under torch.use_deterministic_algorithms.
+        q_scale: Multiplies a q of float8_e4m3fn; broadcasts to (sequences, heads).
+        k_scale: The same for k; broadcasts to (sequences, kv_heads).
+        v_scale: The same for v.
+        quantize: Has a GPU quantise float16 or bfloat16 inputs to FP8 and multiply those, which
+            trades accuracy for speed. The CPU computes as usual.
         return_lse: Also returns the natural logarithm of each row's denominator.
 
     Returns:
-        The output, (batch, queries, heads, value_dim) of q's type. With return_lse, the output
-        and the LSE: (batch, heads, queries) in float32, or float64 for float64 inputs.
+        The output, (batch, queries, heads, value_dim) of q's type, or bfloat16 for float8 inputs.
+        With return_lse, the output and the LSE: (batch, heads, queries) in float32, or float64 for
+        float64 inputs.
 
     Raises:
         TypeError: An argument, or its element type, is not accepted.
         ValueError: A shape, device or value is wrong.
         RuntimeError: The device's back end cannot run on this machine.
     """
+    features = (q_offsets, k_offsets, key_lengths, bias, mask, alibi_slopes, sinks)
     result: tuple[Array, Array] = runner_for(q, "q").attention(
-        Inputs(q, k, v, q_offsets, k_offsets, key_lengths, bias, mask, alibi_slopes, sinks),
-        Options(causal, scale, window, softcap, dropout, deterministic=deterministic),
+        Inputs(q, k, v, *features, None, q_scale, k_scale, v_scale),
+        Options(causal, scale, window, softcap, dropout, False, False, deterministic, quantize),
         return_lse,
     )
     return result if return_lse else result[0]

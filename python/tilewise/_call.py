@@ -20,6 +20,9 @@ class Inputs(NamedTuple):
     alibi_slopes: Any = None
     sinks: Any = None
     dropout_seed: Any = None
+    q_scale: Any = None
+    k_scale: Any = None
+    v_scale: Any = None
 
 
 class Options(NamedTuple):
@@ -32,6 +35,8 @@ class Options(NamedTuple):
     # Lays out, dq, dk and dv out in memory as (batch, heads, sequence, dim); shapes are the same.
     heads_outermost: bool = False
     deterministic: bool = False
+    quantize: bool = False
+    allow_tf32: bool = False
 
 
 class Gradients(NamedTuple):
@@ -59,6 +64,7 @@ class PagedInputs(NamedTuple):
     sinks: Any = None
     tree_mask: Any = None
     shared_prefixes: Any = None
+    q_scale: Any = None
 
 
 class PagedOptions(NamedTuple):
@@ -67,6 +73,7 @@ class PagedOptions(NamedTuple):
     window: Window | None = None
     softcap: float | None = None
     batch_invariant: bool = False
+    allow_tf32: bool = False
 
 
 class AppendInputs(NamedTuple):
@@ -97,6 +104,7 @@ class CacheOptions(NamedTuple):
     k_scale: Any
     v_scale: Any
     batch_invariant: bool
+    latent: bool
 
 
 class StepInputs(NamedTuple):
@@ -109,6 +117,7 @@ class StepInputs(NamedTuple):
     alibi_slopes: Any = None
     sinks: Any = None
     tree_mask: Any = None
+    q_scale: Any = None
 
 
 class ArrayLibrary(NamedTuple):

@@ -33,6 +33,7 @@ class _Keywords(TypedDict, total=False):
     alibi_slopes: Any
     sinks: Any
     tree_mask: Any
+    q_scale: Any
     k_scale: Any
     v_scale: Any
     batch_invariant: bool
@@ -93,6 +94,7 @@ def paged_attention(
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
     tree_mask: Array | None = None,
+    q_scale: Array | None = None,
     k_scale: Array | None = None,
     v_scale: Array | None = None,
     batch_invariant: bool = False,
@@ -107,7 +109,8 @@ def paged_attention(
     Args:
         q: (sequences, queries, heads, dim), or (total rows, heads, dim) with q_offsets.
         k_pages: (pages, page_size, kv_heads, dim), of q's type or float8_e4m3fn.
-        v_pages: (pages, page_size, kv_heads, value_dim), of k_pages' type.
+        v_pages: (pages, page_size, kv_heads, value_dim), of k_pages' type. For latent attention,
+            pass k_pages[..., :value_dim]: a GPU then reads each page once.
         block_table: (sequences, columns) integers: each sequence's pages, in order. An entry that
             holds no visible key is ignored. None gives sequence s the one page s.
         key_lengths: (sequences) integers: how many keys each has, those of its queries included.
@@ -115,6 +118,7 @@ def paged_attention(
         q_offsets: (sequences + 1) integers rising from 0: where each sequence starts in q.
         tree_mask: Boolean, (sequences, queries, width) or (total rows, width): false at column c
             hides the key of the sequence's query c. Not with a window or alibi_slopes.
+        q_scale: (heads): multiplies a q of float8_e4m3fn, which needs pages of that type.
         k_scale: (kv_heads), for float8 pages: a key is what is stored times its head's scale.
         v_scale: The same for values.
         batch_invariant: Makes a row's bits depend only on its query and the keys and values that
@@ -134,6 +138,7 @@ def paged_attention(
             alibi_slopes=alibi_slopes,
             sinks=sinks,
             tree_mask=tree_mask,
+            q_scale=q_scale,
         ),
         PagedOptions(causal, scale, window, softcap, batch_invariant),
         return_lse,
@@ -144,9 +149,9 @@ def paged_attention(
 
 def append_kv(
     k: Array,
-    v: Array,
+    v: Array | None,
     k_pages: Array,
-    v_pages: Array,
+    v_pages: Array | None = None,
     *,
     slots: Array | None = None,
     key_lengths: Array | None = None,
@@ -167,7 +172,8 @@ def append_kv(
 
     Args:
         k: (sequences, tokens, kv_heads, dim).
-        v: (sequences, tokens, kv_heads, value_dim).
+        v: (sequences, tokens, kv_heads, value_dim). None, like v_pages, for latent attention, whose
+            values are the first columns of its keys.
         k_pages: (pages, page_size, kv_heads, dim), of k's type or float8_e4m3fn.
         v_pages: (pages, page_size, kv_heads, value_dim), of k_pages' type.
         slots: (sequences, tokens) integers: page * page_size + offset. A negative one is skipped.

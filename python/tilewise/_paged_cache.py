@@ -38,12 +38,13 @@ class PagedKVCache:
         bytes: The same, as the most memory to take.
         page_size: Tokens in a page.
         value_dim: head_dim by default.
-        dtype: float16, bfloat16 or float8_e4m3fn; on the CPU, also float32 or float64.
+        dtype: float16, bfloat16, float32 or float8_e4m3fn; on the CPU, also float64.
         window: In every layer a query sees at most this many keys before its own. Older pages
             are given back.
         k_scale: (layers, kv_heads), for float8 pages: a key is what is stored times its scale.
         v_scale: The same for values.
         batch_invariant: As in `paged_attention`.
+        latent: Stores only keys. A value is its key's first value_dim columns, and shares k_scale.
 
     Attributes:
         k_pages: The pool's keys, (layers, pages, page_size, kv_heads, head_dim).
@@ -66,6 +67,7 @@ class PagedKVCache:
         k_scale: Tensor | None = None,
         v_scale: Tensor | None = None,
         batch_invariant: bool = False,
+        latent: bool = False,
     ) -> None:
         import torch
 
@@ -91,6 +93,7 @@ class PagedKVCache:
             next(scales),
             next(scales),
             batch_invariant,
+            latent,
         )
         page_bytes = _core.PagedKVCache.page_bytes(_torch.LIBRARY, self._options)
         pages = _count_pages(pages, bytes, page_bytes)
@@ -102,7 +105,9 @@ class PagedKVCache:
         slots = (layers, pages, page_size, kv_heads)
         keys = layers * pages * page_size * kv_heads * head_dim
         self.k_pages = self._pool[:keys].view(*slots, head_dim)
-        self.v_pages = self._pool[keys:].view(*slots, value_dim)
+        self.v_pages = (
+            self.k_pages[..., :value_dim] if latent else self._pool[keys:].view(*slots, value_dim)
+        )
 
     def add(self, tokens: Sequence[int] = (), *, namespace: str = "") -> int:
         """Starts a sequence with the longest prefix of `tokens` that is cached in the namespace.
@@ -247,6 +252,7 @@ class PagedStep:
         alibi_slopes: Tensor | None = None,
         sinks: Tensor | None = None,
         tree_mask: Tensor | None = None,
+        q_scale: Tensor | None = None,
         rotary_cos: Tensor | None = None,
         rotary_sin: Tensor | None = None,
         rotary_interleaved: bool = False,
@@ -260,7 +266,7 @@ class PagedStep:
         Args:
             q: (rows, heads, head_dim).
             k: (rows, kv_heads, head_dim). Omit k and v if the layer is already written.
-            v: (rows, kv_heads, value_dim).
+            v: (rows, kv_heads, value_dim). A latent cache takes none.
             window: How many keys before its own a query sees in this layer; at most the cache's.
             tree_mask: (rows, width).
             positions: (rows): for the rotation, in place of the step's.
@@ -271,7 +277,9 @@ class PagedStep:
         result: tuple[Tensor, Tensor] = self._cache._torch_step.attention(
             self._native,
             layer,
-            StepInputs(q, k, v, rotary_cos, rotary_sin, positions, alibi_slopes, sinks, tree_mask),
+            StepInputs(
+                q, k, v, rotary_cos, rotary_sin, positions, alibi_slopes, sinks, tree_mask, q_scale
+            ),
             PagedOptions(scale=scale, softcap=softcap),
             window,
             bool(rotary_interleaved),
@@ -280,7 +288,7 @@ class PagedStep:
         )
         return result if return_lse else result[0]
 
-    def write(self, layer: int, k: Tensor, v: Tensor) -> None:
+    def write(self, layer: int, k: Tensor, v: Tensor | None = None) -> None:
         """Only writes a layer's new keys and values."""
         self._cache._torch_step.write(self._native, layer, k, v)
 

@@ -39,11 +39,12 @@ def attention(
 
 
 def new_rows(neighbour: Tensor, shape: Sequence[int], heads_outermost: bool) -> Tensor:
-    """A tensor of (batch, sequence, heads, dim), laid out as `Options.heads_outermost` says."""
+    """A result of (batch, sequence, heads, dim), laid out as `Options.heads_outermost` says."""
+    dtype = "bfloat16" if neighbour.dtype == torch.float8_e4m3fn else None
     allocate: Callable[..., Tensor] = LIBRARY.empty
     if not heads_outermost:
-        return allocate(neighbour, shape, None)
-    return allocate(neighbour, (shape[0], shape[2], shape[1], shape[3]), None).transpose(1, 2)
+        return allocate(neighbour, shape, dtype)
+    return allocate(neighbour, (shape[0], shape[2], shape[1], shape[3]), dtype).transpose(1, 2)
 
 
 def new_gradients(inputs: Inputs, options: Options, wanted: Sequence[bool]) -> Inputs:
@@ -96,5 +97,11 @@ def check_paged_attention(inputs: PagedInputs, options: PagedOptions) -> None:
 def append(inputs: AppendInputs, interleaved: bool, queries_advance: bool) -> Any:
     q = _core.append(LIBRARY, inputs, interleaved, queries_advance)
     # Autograd then notices if it had saved what was overwritten.
-    torch.autograd.graph.increment_version((inputs.k_pages, inputs.v_pages))
+    written = inputs.k_pages if inputs.v_pages is None else (inputs.k_pages, inputs.v_pages)
+    torch.autograd.graph.increment_version(written)
     return q
+
+
+def matmuls_allow_tf32() -> bool:
+    # The older settings show here too, while reading allow_tf32 fails once this one has been set.
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

@@ -78,14 +78,14 @@ def _attention_backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, *_
     if d_out is None:
         d_out = torch.zeros_like(out)
     if state.shape[-1] == 0:  # the call was exported with gradients turned off
-        state = operators.attention(*operators.flatten(inputs, ctx.options), True)[2]
+        state = operators.attention(*operators.flatten(inputs, ctx.options, True))[2]
     rest = (wanted, out, state, d_out, d_lse)
     gradients: Sequence[Tensor | None]
     if _is_eager_backward(d_out, d_lse):
         gradients = _torch.attention_backward(inputs, ctx.options, *rest)
     else:
-        call = operators.flatten(inputs, ctx.options)
-        results = _run_backward(operators.attention_backward, *call, *rest)
+        call = operators.flatten(inputs, ctx.options, *rest)
+        results = _run_backward(operators.attention_backward, *call)
         found = Inputs(**dict(zip(operators.DIFFERENTIABLE, results, strict=True)))
         gradients = [x if is_wanted else None for x, is_wanted in zip(found, wanted, strict=True)]
     return *gradients, *(None,) * (len(ctx.needs_input_grad) - len(tensors))
@@ -100,7 +100,7 @@ def _save_attention(ctx: Any, inputs: Inputs, options: Options, out: Tensor, sta
 def _save_attention_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     out, _, state = output
     ctx.mark_non_differentiable(state)
-    _save_attention(ctx, *operators.unflatten(inputs[:-1]), out, state)
+    _save_attention(ctx, *operators.unflatten(inputs, 1)[:2], out, state)
 
 
 def _merge_backward(

@@ -1,10 +1,17 @@
-"""torch.func inside torch.compile. Imported only then, because importing Dynamo takes seconds."""
+"""What torch.compile must not look into. Imported only then, as importing Dynamo takes seconds."""
 
 from typing import Any
 
 import torch
 
+from tilewise import _torch
 from tilewise import _torch_autograd as autograd
+
+
+# Dynamo guards on this setting, and compiles again when it changes.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def matmuls_allow_tf32() -> bool:
+    return _torch.matmuls_allow_tf32()
 
 
 # Dynamo cannot look into these Functions, but the tracer that follows it can.

@@ -1,6 +1,7 @@
 """The native calls as PyTorch operators, which can be traced, exported and mapped over."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import index
 from typing import Any
 
@@ -12,24 +13,35 @@ from tilewise import _torch, _torch_vmap
 from tilewise._call import Inputs, Options
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
-_INPUT_COUNT = len(Inputs._fields)
 SCORING = "bool causal, float? scale, SymInt? window_left, SymInt? window_right, float? softcap"
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? q_offsets, Tensor? k_offsets, Tensor? key_lengths, "
     "Tensor? bias, Tensor? mask, Tensor? alibi_slopes, Tensor? sinks, Tensor? dropout_seed, "
     f"{SCORING}, float dropout, bool top_left, bool heads_outermost, bool deterministic"
 )
+_CALL_TENSORS = _CALL.count("Tensor")
+_CALL_LENGTH = _CALL.count(",") + 1
+# Saved programs may lack these, so they come last. PyTorch leaves off trailing defaults.
+_DEFAULTED = (
+    "Tensor? q_scale=None, Tensor? k_scale=None, Tensor? v_scale=None, "
+    "bool quantize=False, bool allow_tf32=False"
+)
+_DEFAULTS = (None, None, None, False, False)
 _WIDEST_WINDOW = 2**62
 
 
-def flatten(inputs: Inputs, options: Options) -> tuple[Any, ...]:
-    """A call as the arguments of an operator."""
-    causal, scale, window, softcap, dropout, *flags = options
+def flatten(inputs: Inputs, options: Options, *own: Any) -> tuple[Any, ...]:
+    """A call as the arguments of an operator, which has some of its `own`."""
+    causal, scale, window, softcap, dropout, *flags, quantize, allow_tf32 = options
     return (
-        *inputs,
+        *inputs[:_CALL_TENSORS],
         *flatten_scoring(causal, scale, window, softcap),
         _number(dropout, "dropout", "a number"),
         *flags,
+        *own,
+        *inputs[_CALL_TENSORS:],
+        bool(quantize),
+        allow_tf32,
     )
 
 
@@ -79,9 +91,15 @@ def _window_side(side: Any) -> Any:
     return max(min(side, _WIDEST_WINDOW), -_WIDEST_WINDOW)
 
 
-def unflatten(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
-    causal, scale, left, right, *rest = arguments[_INPUT_COUNT:]
-    return Inputs(*arguments[:_INPUT_COUNT]), Options(causal, scale, (left, right), *rest)
+def unflatten(arguments: Sequence[Any], own_count: int) -> tuple[Inputs, Options, Sequence[Any]]:
+    causal, scale, left, right, *rest = arguments[_CALL_TENSORS:_CALL_LENGTH]
+    given = arguments[_CALL_LENGTH + own_count :]
+    *scales, quantize, allow_tf32 = (*given, *_DEFAULTS[len(given) :])
+    return (
+        Inputs._make((*arguments[:_CALL_TENSORS], *scales)),
+        Options._make((causal, scale, (left, right), *rest, quantize, allow_tf32)),
+        arguments[_CALL_LENGTH : _CALL_LENGTH + own_count],
+    )
 
 
 def _define(
@@ -109,8 +127,8 @@ def new_lse(out: Tensor, *trailing: int) -> Tensor:
 
 
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *call, keeps_state = arguments
-    out, lse, state = _torch.attention(*unflatten(call), True, keeps_state)
+    inputs, options, (keeps_state,) = unflatten(arguments, 1)
+    out, lse, state = _torch.attention(inputs, options, True, keeps_state)
     return out, lse, state if keeps_state else new_lse(out, 0)
 
 
@@ -121,8 +139,7 @@ def check_device(name: str, tensor: Tensor | None, first: Tensor) -> None:
 
 
 def _new_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *call, keeps_state = arguments
-    inputs, options = unflatten(call)
+    inputs, options, (keeps_state,) = unflatten(arguments, 1)
     q, v = inputs.q, inputs.v
     for name, tensor in zip(Inputs._fields, inputs, strict=True):
         check_device(name, tensor, q)
@@ -137,22 +154,22 @@ def _as_results(d: Inputs, q: Tensor) -> tuple[Tensor, ...]:
 
 
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    *call, wanted, out, state, d_out, d_lse = arguments
+    inputs, options, (wanted, out, state, d_out, d_lse) = unflatten(arguments, 5)
     # The library refuses broadcast results of forward, and vmap makes them when samples share one.
     out, state = (x.contiguous() if 0 in x.stride() else x for x in (out, state))
-    gradients = _torch.attention_backward(*unflatten(call), wanted, out, state, d_out, d_lse)
-    return _as_results(gradients, call[0])
+    gradients = _torch.attention_backward(inputs, options, wanted, out, state, d_out, d_lse)
+    return _as_results(gradients, inputs.q)
 
 
 def _new_attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    *call, wanted, _, _, _, _ = arguments
-    gradients = _torch.new_gradients(*unflatten(call), wanted)
-    return _as_results(gradients, call[0])
+    inputs, options, (wanted, *_) = unflatten(arguments, 5)
+    return _as_results(_torch.new_gradients(inputs, options, wanted), inputs.q)
 
 
-def _call_has_batch(*call: Any) -> bool:
+def _call_has_batch(own_count: int, *arguments: Any) -> bool:
+    inputs = unflatten(arguments, own_count)[0]
     # Dropout must not be folded either: a sample's place in the batch picks its mask.
-    return all(tensor is None for tensor in call[3:_INPUT_COUNT]) and call[0].ndim == 4
+    return all(tensor is None for tensor in inputs[3:]) and inputs.q.ndim == 4
 
 
 def _part_has_batch(out: Tensor, *_: Tensor) -> bool:
@@ -176,19 +193,19 @@ def _new_merge(parts: Sequence[Tensor]) -> _torch.Pair:
 # Gives the output, the LSE and the state that backward reads, which is empty unless it is kept.
 attention = _define(
     "attention",
-    f"({_CALL}, bool keeps_state) -> (Tensor, Tensor, Tensor)",
+    f"({_CALL}, bool keeps_state, {_DEFAULTED}) -> (Tensor, Tensor, Tensor)",
     _attention,
     _new_attention,
-    _call_has_batch,
+    partial(_call_has_batch, 1),
 )
 # `wanted` has an entry for each tensor of the call. A gradient that is not wanted is empty.
 attention_backward = _define(
     "attention_backward",
-    f"({_CALL}, bool[] wanted, Tensor out, Tensor state, Tensor d_out, Tensor? d_lse) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"({_CALL}, bool[] wanted, Tensor out, Tensor state, Tensor d_out, Tensor? d_lse, "
+    f"{_DEFAULTED}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _attention_backward,
     _new_attention_backward,
-    _call_has_batch,
+    partial(_call_has_batch, 5),
 )
 merge = _define(
     "merge",

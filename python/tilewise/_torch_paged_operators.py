@@ -11,13 +11,17 @@ from tilewise._call import AppendInputs, PagedInputs, PagedOptions
 
 
 def attention(inputs: PagedInputs, options: PagedOptions, out: Tensor | None) -> _torch.Pair:
-    causal, scale, window, softcap, batch_invariant = options
+    causal, scale, window, softcap, batch_invariant, allow_tf32 = options
     scoring = operators.flatten_scoring(causal, scale, window, softcap)
-    result, lse = _attention_operator(*inputs, *scoring, bool(batch_invariant))
+    result, lse = _attention_operator(
+        *inputs[:-1], *scoring, bool(batch_invariant), inputs.q_scale, allow_tf32
+    )
     if out is None:
         return result, lse
     if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
-        raise ValueError("out must have q's type and device, and q's shape with v_pages' last size")
+        raise ValueError(
+            f"out must have dtype {result.dtype}, q's device, and q's shape with v_pages' last size"
+        )
     return out.copy_(result), lse
 
 
@@ -35,16 +39,23 @@ def _check_devices(names: tuple[str, ...], arguments: tuple[Any, ...]) -> None:
         operators.check_device(name, tensor, arguments[0])
 
 
+def _unflatten(arguments: tuple[Any, ...]) -> tuple[PagedInputs, PagedOptions]:
+    count = len(PagedInputs._fields) - 1
+    causal, scale, left, right, softcap, batch_invariant, *given = arguments[count:]
+    # PyTorch leaves off trailing defaults.
+    q_scale, allow_tf32 = (*given, *(None, False)[len(given) :])
+    options = PagedOptions(causal, scale, (left, right), softcap, batch_invariant, allow_tf32)
+    return PagedInputs._make((*arguments[:count], q_scale)), options
+
+
 def _attention(*arguments: Any) -> _torch.Pair:
-    *tensors, causal, scale, left, right, softcap, batch_invariant = arguments
-    options = PagedOptions(causal, scale, (left, right), softcap, batch_invariant)
-    return _torch.paged_attention(PagedInputs(*tensors), options, True, None)
+    return _torch.paged_attention(*_unflatten(arguments), True, None)
 
 
 def _new_attention(*arguments: Any) -> _torch.Pair:
-    _check_devices(PagedInputs._fields, arguments)
-    q, _, v_pages = arguments[:3]
-    out = q.new_empty((*q.shape[:-1], v_pages.shape[-1]))
+    inputs, _ = _unflatten(arguments)
+    _check_devices(PagedInputs._fields, inputs)
+    out = _torch.new_rows(inputs.q, (*inputs.q.shape[:-1], inputs.v_pages.shape[-1]), False)
     return out, operators.new_lse(out)
 
 
@@ -68,8 +79,8 @@ _attention_operator = torch.library.custom_op(
     _attention,
     mutates_args=(),
     schema="(Tensor q, Tensor k_pages, Tensor v_pages, "
-    f"{_optional_tensors(PagedInputs._fields[3:])}, {operators.SCORING}, bool batch_invariant) "
-    "-> (Tensor, Tensor)",
+    f"{_optional_tensors(PagedInputs._fields[3:-1])}, {operators.SCORING}, bool batch_invariant, "
+    "Tensor? q_scale=None, bool allow_tf32=False) -> (Tensor, Tensor)",
 )
 _attention_operator.register_fake(_new_attention)
 
@@ -78,7 +89,7 @@ _append_operator = torch.library.custom_op(
     "tilewise::append_kv",
     _append,
     mutates_args=("k_pages", "v_pages"),
-    schema="(Tensor k, Tensor v, Tensor(a!) k_pages, Tensor(b!) v_pages, "
+    schema="(Tensor k, Tensor? v, Tensor(a!) k_pages, Tensor(b!)? v_pages, "
     f"{_optional_tensors(AppendInputs._fields[4:])}, bool interleaved, bool queries_advance) "
     "-> Tensor",
 )

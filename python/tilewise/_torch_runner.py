@@ -32,7 +32,17 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _is_castable(x: object) -> bool:
-    return isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
+    return isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16, torch.float32)
+
+
+def allows_tf32(q: object) -> bool:
+    if not (isinstance(q, Tensor) and q.dtype is torch.float32 and q.is_cuda):
+        return False
+    if not torch.compiler.is_dynamo_compiling():
+        return _torch.matmuls_allow_tf32()
+    from tilewise import _torch_compile
+
+    return bool(_torch_compile.matmuls_allow_tf32())
 
 
 def _needs_gradient(tensors: tuple[Any, ...]) -> bool:
@@ -68,11 +78,16 @@ def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, A
         # Kernels read the seed from the device, so a replayed graph draws a new one.
         seed = torch.randint(SEED_LIMIT, (1,), device=inputs.q.device)
         inputs = inputs._replace(dropout_seed=seed)
+    if allows_tf32(inputs.q):
+        options = options._replace(allow_tf32=True)
+    forward_only = options.quantize or inputs.q.dtype is torch.float8_e4m3fn
+    if forward_only:
+        refuse_gradients(inputs, None, "FP8 attention has none; run it")
 
     if not autograd.is_eager(inputs.q):
         # torch.jit.trace checks a trace against a second one, which it takes without gradients.
-        keeps_state = torch.is_grad_enabled() or autograd.is_jit_tracing()
-        out, lse, _ = _traced_attention(*operators.flatten(inputs, options), keeps_state)
+        keeps_state = not forward_only and (torch.is_grad_enabled() or autograd.is_jit_tracing())
+        out, lse, _ = _traced_attention(*operators.flatten(inputs, options, keeps_state))
     elif _needs_gradient(inputs):
         out, lse = autograd.EagerAttention.apply(*inputs, options, wants_lse)
     else:
@@ -90,14 +105,15 @@ def merge(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
     return out, lse
 
 
-def refuse_gradients(call: NamedTuple, out: object = None) -> None:
+def refuse_gradients(
+    call: NamedTuple, out: object = None, reason: str = "calls on a KV cache have none; run them"
+) -> None:
     if not _needs_gradient((*call, out)):
         return
     names = (*call._fields, "out")
     name = next(name for name, x in zip(names, (*call, out), strict=True) if _needs_gradient((x,)))
     raise NotImplementedError(
-        f"{name} requires a gradient, but calls on a KV cache have none; "
-        "run them under torch.no_grad() or torch.inference_mode()"
+        f"{name} requires a gradient, but {reason} under torch.no_grad() or torch.inference_mode()"
     )
 
 
@@ -107,6 +123,8 @@ def paged_attention(
     refuse_gradients(inputs, out)
     if type(options.causal) is not bool:
         _refuse_misplaced_masks(None, options.causal)
+    if allows_tf32(inputs.q):
+        options = options._replace(allow_tf32=True)
     if autograd.is_eager(inputs.q):
         return _torch.paged_attention(inputs, options, wants_lse, out)
     _refuse_transforms()

@@ -21,6 +21,14 @@ core::i64 slot_bytes(const PagedCacheOptions& options, int dim) {
   return element_bytes(options.dtype) * options.kv_heads * dim;
 }
 
+int value_dim(const PagedCacheOptions& options) {
+  return options.value_dim.value_or(options.head_dim);
+}
+
+int stored_value_dim(const PagedCacheOptions& options) {
+  return options.latent ? 0 : value_dim(options);
+}
+
 void check_size(std::string_view name, int size, int most) {
   if (size < 1 || size > most) {
     fail(name, " is ", size, "; expected 1 to ", most);
@@ -41,22 +49,29 @@ void check_scales(std::string_view name, const std::optional<TensorView>& scales
       .has_sizes({options.layers, options.kv_heads}, "layers, kv_heads");
 }
 
+void check_latent(const PagedCacheOptions& options) {
+  if (value_dim(options) > options.head_dim) {
+    fail("value_dim is ", value_dim(options), "; in a latent cache, whose values are the first ",
+         "columns of its keys, expected at most head_dim, ", options.head_dim);
+  }
+  if (options.v_scale) {
+    fail("v_scale was given for a latent cache, whose values lie in its keys and share k_scale");
+  }
+}
+
 void check(const PagedCacheOptions& options) {
   // Far beyond any model, and small enough that a page's bytes fit in 64 bits.
   constexpr int kMostLayersOrHeads = 1 << 12;
   constexpr int kMostSlots = 1 << 24;
   check_size("layers", options.layers, kMostLayersOrHeads);
   check_size("kv_heads", options.kv_heads, kMostLayersOrHeads);
-  check_size("head_dim", options.head_dim, core::kMaxHeadDim);
-  check_size("value_dim", options.value_dim.value_or(options.head_dim), core::kMaxHeadDim);
+  check_size("head_dim", options.head_dim, core::kMaxPagedHeadDim);
+  check_size("value_dim", value_dim(options), core::kMaxHeadDim);
   check_size("page_size", options.page_size, kMostSlots);
   const TensorView no_pages = {.dtype = options.dtype, .device = options.device, .rank = 1};
-  const problem::Argument pool("the pool", no_pages, options.device);
-  using enum DType;
-  if (options.device.kind == DeviceKind::Cuda) {
-    pool.has_type({Float16, BFloat16, Float8E4M3});
-  } else {
-    pool.has_type({Float16, BFloat16, Float32, Float64, Float8E4M3});
+  problem::Argument("the pool", no_pages, options.device).is_computable_or_float8();
+  if (options.latent) {
+    check_latent(options);
   }
   check_scales("k_scale", options.k_scale, options);
   check_scales("v_scale", options.v_scale, options);
@@ -85,7 +100,7 @@ void check_memory(std::string_view name, std::span<const std::byte> memory, std:
 
 std::size_t CacheMemory::page_bytes(const PagedCacheOptions& options) {
   check(options);
-  const int dims = options.head_dim + options.value_dim.value_or(options.head_dim);
+  const int dims = options.head_dim + stored_value_dim(options);
   return slot_bytes(options, dims) * options.page_size * options.layers;
 }
 
@@ -98,7 +113,7 @@ CacheMemory::CacheMemory(const PagedCacheOptions& options, std::span<std::byte> 
            options.layers, pages, options.page_size};
   values_ = keys_;
   values_.data = keys_.page(options.layers, 0);
-  values_.slot_bytes = slot_bytes(options, options.value_dim.value_or(options.head_dim));
+  values_.slot_bytes = slot_bytes(options, stored_value_dim(options));
   if (options.device.kind == DeviceKind::Cuda) {
     gpu_copier_.emplace(options.device.index);
   }
@@ -154,6 +169,15 @@ TensorView CacheMemory::pages_of(const core::PoolHalf& half, int layer, int dim)
   return TensorView::contiguous(half.page(layer, 0), options_.dtype,
                                 {half.pages, half.page_size, options_.kv_heads, dim},
                                 options_.device);
+}
+
+TensorView CacheMemory::value_pages(int layer) const {
+  if (!options_.latent) {
+    return pages_of(values_, layer, value_dim(options_));
+  }
+  TensorView first_columns = pages_of(keys_, layer, options_.head_dim);
+  first_columns.shape[3] = value_dim(options_);
+  return first_columns;
 }
 
 std::optional<TensorView> CacheMemory::scale_of(const std::optional<TensorView>& scales,

@@ -36,9 +36,9 @@ class CacheMemory {
   [[nodiscard]] Tensors layer(int index) const {
     check_layer(index);
     return {.k_pages = pages_of(keys_, index, options_.head_dim),
-            .v_pages = pages_of(values_, index, options_.value_dim.value_or(options_.head_dim)),
+            .v_pages = value_pages(index),
             .k_scale = scale_of(options_.k_scale, index),
-            .v_scale = scale_of(options_.v_scale, index)};
+            .v_scale = scale_of(options_.latent ? options_.k_scale : options_.v_scale, index)};
   }
 
   [[nodiscard]] bool is_capturing(const Execution& execution) const;
@@ -51,6 +51,7 @@ class CacheMemory {
  private:
   void check_layer(int index) const;
   [[nodiscard]] TensorView pages_of(const core::PoolHalf& half, int layer, int dim) const;
+  [[nodiscard]] TensorView value_pages(int layer) const;
   [[nodiscard]] static std::optional<TensorView> scale_of(const std::optional<TensorView>& scales,
                                                           int layer);
 

@@ -56,6 +56,7 @@ class PagedStep::State {
                                  std::initializer_list<std::int64_t> shape) const;
   [[nodiscard]] TensorView by_sequence(const TensorView& rows) const;
   void check_shapes(const StepTensors& tensors) const;
+  void check_new_rows(const StepTensors& tensors) const;
   void check_is_current();
   [[nodiscard]] PagedAttentionTensors call_for(int layer, const StepTensors& tensors) const;
   const PagedAttentionPlan& plan_for(const PagedAttentionTensors& call, const StepOptions& options);

@@ -26,7 +26,8 @@ bool same_layouts(const PagedAttentionTensors& first, const PagedAttentionTensor
   return same_layout(first.q, second.q) && same_layout(first.out, second.out) &&
          same_layout(first.lse, second.lse) && same_layout(first.sinks, second.sinks) &&
          same_layout(first.alibi_slopes, second.alibi_slopes) &&
-         same_layout(first.tree_mask, second.tree_mask);
+         same_layout(first.tree_mask, second.tree_mask) &&
+         same_layout(first.q_scale, second.q_scale);
 }
 
 // Rotated queries lie at the start of the workspace.
@@ -97,9 +98,9 @@ void PagedStep::State::attention(int layer, const StepTensors& tensors, const St
   check_memory("the workspace", workspace, rotated_bytes(tensors) + plan.workspace_bytes());
 
   Execution rest = execution;
-  if (tensors.k && tensors.v) {
+  if (tensors.k) {
     AppendTensors rows = {.k = *tensors.k,
-                          .v = *tensors.v,
+                          .v = tensors.v.value_or(TensorView{}),
                           .rotary_cos = tensors.rotary_cos,
                           .rotary_sin = tensors.rotary_sin,
                           .positions = tensors.positions};
@@ -131,6 +132,11 @@ void PagedStep::State::write(int layer, const AppendTensors& rows, const AppendO
   if (pool.k_pages.dtype != DType::Float8E4M3) {
     k.has_type({pool.k_pages.dtype});
   }
+  const bool latent = cache_->memory.options().latent;
+  if (problem::is_given(rows.v) == latent) {
+    fail(latent ? "v was given to a latent cache, whose values are the first columns of k"
+                : "k was given alone; only a latent cache takes no v");
+  }
   check_is_current();
   if (finished_at_ && *finished_at_ != cache_->ledger.changes() && !reservation_.entries.empty()) {
     fail("the step is finished and the cache has changed since, so its slots may be shared; ",
@@ -138,9 +144,11 @@ void PagedStep::State::write(int layer, const AppendTensors& rows, const AppendO
   }
   AppendTensors call = rows;
   call.k_pages = pool.k_pages;
-  call.v_pages = pool.v_pages;
   call.k_scale = pool.k_scale;
-  call.v_scale = pool.v_scale;
+  if (!latent) {
+    call.v_pages = pool.v_pages;
+    call.v_scale = pool.v_scale;
+  }
   call.slots = table(layout_.slots(), {layout_.rows});
   // A captured write has not happened.
   const bool counts = !finished_at_ && !cache_->memory.is_capturing(execution);
@@ -206,13 +214,27 @@ void PagedStep::State::check_shapes(const StepTensors& tensors) const {
     Argument("tree_mask", *tensors.tree_mask, options.device)
         .has_sizes({layout_.rows, size_from_end(*tensors.tree_mask, 1)}, "the step's rows, width");
   }
-  if (tensors.k.has_value() != tensors.v.has_value()) {
-    fail(tensors.k ? "k" : "v", " was given alone; expected both k and v, or neither");
+}
+
+void PagedStep::State::check_new_rows(const StepTensors& tensors) const {
+  const PagedCacheOptions& options = cache_->memory.options();
+  if (tensors.v && !tensors.k) {
+    fail("v was given alone; expected both k and v, or neither");
   }
-  if (tensors.k) {
-    Argument("k", *tensors.k, options.device).has_type_of("q", tensors.q);
-  } else if (tensors.rotary_cos || tensors.rotary_sin || tensors.positions) {
+  const bool rotates = tensors.rotary_cos || tensors.rotary_sin || tensors.positions;
+  if (rotates && !tensors.k) {
     fail("rotary_cos, rotary_sin and positions need k and v: rows are rotated as they are written");
+  }
+  if (rotates && options.latent) {
+    fail("a latent cache cannot rotate: rotary_cos turns the first columns of k, which are its ",
+         "values; rotate q and k beforehand");
+  }
+  if (tensors.q.dtype == DType::Float8E4M3) {
+    if (rotates) {
+      fail("a q of float8_e4m3fn cannot be rotated; rotate q and k before q is quantised");
+    }
+  } else if (tensors.k) {
+    Argument("k", *tensors.k, options.device).has_type_of("q", tensors.q);
   }
 }
 
@@ -227,6 +249,7 @@ void PagedStep::State::check_is_current() {
 PagedAttentionTensors PagedStep::State::call_for(int layer, const StepTensors& tensors) const {
   auto call = cache_->memory.layer<PagedAttentionTensors>(layer);
   check_shapes(tensors);
+  check_new_rows(tensors);
   // Until the workspace is known, any address that is aligned like it will do.
   call.q = by_sequence(tensors.rotary_cos ? rotated_queries(tensors.q, buffer_) : tensors.q);
   call.out = by_sequence(tensors.out);
@@ -242,6 +265,7 @@ PagedAttentionTensors PagedStep::State::call_for(int layer, const StepTensors& t
   }
   call.alibi_slopes = tensors.alibi_slopes;
   call.sinks = tensors.sinks;
+  call.q_scale = tensors.q_scale;
 
   call.block_table = table(layout_.block_table(), {layout_.sequences, layout_.columns});
   call.key_lengths = table(layout_.lengths(), {layout_.sequences});
@@ -271,7 +295,8 @@ const PagedAttentionPlan& PagedStep::State::plan_for(const PagedAttentionTensors
                                  .causal = true,
                                  .window_left = options.window ? options.window : cache.window,
                                  .softcap = options.softcap,
-                                 .batch_invariant = cache.batch_invariant});
+                                 .batch_invariant = cache.batch_invariant,
+                                 .allow_tf32 = options.allow_tf32});
   if (plans_.size() == kMostPlans) {
     plans_.clear();
   }

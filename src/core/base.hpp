@@ -18,7 +18,9 @@ using u8 = unsigned char;
 
 // A row index plus a window size then always fits an int.
 inline constexpr int kMaxLength = (1 << 30) - 1;
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
+// Of queries and keys in paged calls, for latent attention.
+inline constexpr int kMaxPagedHeadDim = 576;
 
 template <class T>
 TILEWISE_INLINE constexpr T lesser(T a, T b) {

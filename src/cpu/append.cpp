@@ -46,8 +46,10 @@ class Appender {
       }
       move({p.k, slab, row}, {p.k_pages, slot.page, slot.offset}, p.kv_heads, p.head_dim, p.k_scale,
            rotates);
-      move({p.v, slab, row}, {p.v_pages, slot.page, slot.offset}, p.kv_heads, p.value_dim,
-           p.v_scale, false);
+      if (p.value_dim > 0) {
+        move({p.v, slab, row}, {p.v_pages, slot.page, slot.offset}, p.kv_heads, p.value_dim,
+             p.v_scale, false);
+      }
     }
     if (row < p.query_rows) {
       read_angles(p.position(slab, row, true));
@@ -114,9 +116,9 @@ class Appender {
 
   const core::AppendProblem& problem_;
   decltype(BackwardKernels::convert_row) convert_row_;
-  std::array<Scalar, core::kMaxHeadDim> values_ = {};
-  std::array<Scalar, core::kMaxHeadDim / 2> cos_ = {};
-  std::array<Scalar, core::kMaxHeadDim / 2> sin_ = {};
+  std::array<Scalar, core::kMaxPagedHeadDim> values_ = {};
+  std::array<Scalar, core::kMaxPagedHeadDim / 2> cos_ = {};
+  std::array<Scalar, core::kMaxPagedHeadDim / 2> sin_ = {};
 };
 
 template <class Scalar>

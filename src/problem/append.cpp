@@ -14,21 +14,37 @@ std::int64_t sequences_of(const AppendTensors& tensors) {
   return tensors.offsets ? tensors.offsets->shape[0] - 1 : size_from_end(tensors.k, 4);
 }
 
-void check_rows(const AppendTensors& tensors) {
+void check_keys(const AppendTensors& tensors) {
   const TensorView& k = tensors.k;
-  Argument("k", k, k.device).is_computable().has_usable_head_dim();
+  Argument("k", k, k.device).is_computable().has_usable_head_dim(core::kMaxPagedHeadDim);
   if (k.rank < 3) {
     fail("k has shape ", list_of(shape_of(k)),
          "; expected (sequences, tokens, kv_heads, dim), or 3 dimensions when packed");
   }
-  Pool::of(tensors).check("k", k);
+  Pool::of(tensors).check_keys("k", k);
   Argument("k_pages", tensors.k_pages, k.device).is_writable();
-  Argument("v_pages", tensors.v_pages, k.device).is_writable();
 
-  std::array shape = {size_from_end(k, 4), size_from_end(k, 3), tensors.k_pages.shape[2],
-                      tensors.k_pages.shape[3]};
+  const std::array shape = {size_from_end(k, 4), size_from_end(k, 3), tensors.k_pages.shape[2],
+                            tensors.k_pages.shape[3]};
   Argument("k", k, k.device).has_shape({shape, "tokens, k_pages' heads, dim", is_packed(tensors)});
-  shape[3] = tensors.v_pages.shape[3];
+}
+
+void check_values(const AppendTensors& tensors) {
+  if (is_given(tensors.v) != is_given(tensors.v_pages)) {
+    fail(is_given(tensors.v) ? "v" : "v_pages",
+         " was given alone; expected both v and v_pages, or neither for latent attention");
+  }
+  if (!is_given(tensors.v)) {
+    if (tensors.v_scale) {
+      fail("v_scale was given without v; values that lie in the keys are stored with k_scale");
+    }
+    return;
+  }
+  const TensorView& k = tensors.k;
+  Pool::of(tensors).check_values();
+  Argument("v_pages", tensors.v_pages, k.device).is_writable();
+  const std::array shape = {size_from_end(k, 4), size_from_end(k, 3), size_from_end(k, 2),
+                            tensors.v_pages.shape[3]};
   Argument("v", tensors.v, k.device)
       .has_type_of("k", k)
       .has_shape({shape, "k's tokens, k's heads, v_pages' head dimension", is_packed(tensors)});
@@ -139,6 +155,7 @@ core::AppendProblem lower(const AppendTensors& tensors, const AppendOptions& opt
   };
   const Pool pool = Pool::of(tensors);
   const bool has_queries = tensors.q && has_elements(*tensors.q);
+  const bool has_values = is_given(tensors.v);
   return {.batch = {.sequences = static_cast<int>(sequences_of(tensors)),
                     .q_rows = size(tensors.k, 3),
                     .k_rows = pool.room(),
@@ -153,11 +170,11 @@ core::AppendProblem lower(const AppendTensors& tensors, const AppendOptions& opt
           .heads = has_queries ? size(tensors.q.value(), 2) : 0,
           .kv_heads = size(tensors.k, 2),
           .head_dim = size(tensors.k, 1),
-          .value_dim = size(tensors.v, 1),
+          .value_dim = has_values ? size(tensors.v, 1) : 0,
           .k = rows_then_heads(tensors.k),
-          .v = rows_then_heads(tensors.v),
+          .v = has_values ? rows_then_heads(tensors.v) : core::Strided{},
           .k_pages = rows_then_heads(tensors.k_pages),
-          .v_pages = rows_then_heads(tensors.v_pages),
+          .v_pages = has_values ? rows_then_heads(tensors.v_pages) : core::Strided{},
           .q = has_queries ? rows_then_heads(tensors.q.value()) : core::Strided{},
           .q_out = has_queries ? rows_then_heads(tensors.q_out.value()) : core::Strided{},
           .k_scale = tensors.k_scale ? per_head(*tensors.k_scale) : core::Strided{},
@@ -168,7 +185,8 @@ core::AppendProblem lower(const AppendTensors& tensors, const AppendOptions& opt
 }  // namespace
 
 core::AppendProblem check(const AppendTensors& tensors, const AppendOptions& options) {
-  check_rows(tensors);
+  check_keys(tensors);
+  check_values(tensors);
   check_destination(tensors);
   check_rotary(tensors);
   check_queries(tensors);

@@ -117,8 +117,16 @@ const Argument& Argument::is_floating() const {
 const Argument& Argument::is_integer() const { return has_type({DType::Int32, DType::Int64}); }
 
 const Argument& Argument::is_computable() const {
-  return view_.device.kind == DeviceKind::Cuda ? has_type({DType::Float16, DType::BFloat16})
+  using enum DType;
+  return view_.device.kind == DeviceKind::Cuda ? has_type({Float16, BFloat16, Float32})
                                                : is_floating();
+}
+
+const Argument& Argument::is_computable_or_float8() const {
+  using enum DType;
+  return view_.device.kind == DeviceKind::Cuda
+             ? has_type({Float16, BFloat16, Float32, Float8E4M3})
+             : has_type({Float16, BFloat16, Float32, Float64, Float8E4M3});
 }
 
 const Argument& Argument::is_offsets() const {
@@ -162,10 +170,10 @@ const Argument& Argument::has_rank(int rank, std::string_view names) const {
   return *this;
 }
 
-const Argument& Argument::has_usable_head_dim() const {
+const Argument& Argument::has_usable_head_dim(int most) const {
   const std::int64_t dim = size_from_end(view_, 1);
-  if (dim < 1 || dim > core::kMaxHeadDim) {
-    fail(name_, " has head dimension ", dim, "; expected 1 to ", core::kMaxHeadDim);
+  if (dim < 1 || dim > most) {
+    fail(name_, " has head dimension ", dim, "; expected 1 to ", most);
   }
   return *this;
 }

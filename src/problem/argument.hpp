@@ -24,6 +24,9 @@ template <class Exception = InvalidArgument, class... Pieces>
 
 bool has_elements(const TensorView& view);
 
+// For a member that is not a std::optional: whether it was changed from `{}`.
+inline bool is_given(const TensorView& view) { return view.rank != 0 || view.data != nullptr; }
+
 std::string_view name_of(DType dtype);
 std::string name_of(Device device);
 std::string list_of(std::span<const std::int64_t> values);
@@ -64,6 +67,7 @@ class Argument {
   const Argument& is_integer() const;
   // Of a type that the device's kernels compute with.
   const Argument& is_computable() const;
+  const Argument& is_computable_or_float8() const;
   // One dimension of (sequences + 1) integers.
   const Argument& is_offsets() const;
   const Argument& has_type_of(std::string_view other_name, const TensorView& other) const;
@@ -72,7 +76,7 @@ class Argument {
   const Argument& has_sizes(std::initializer_list<std::int64_t> sizes,
                             std::string_view names) const;
   const Argument& has_rank(int rank, std::string_view names) const;
-  const Argument& has_usable_head_dim() const;
+  const Argument& has_usable_head_dim(int most = core::kMaxHeadDim) const;
   const Argument& is_like(std::string_view other_name, const TensorView& other) const;
   const Argument& broadcasts_to(const ExpectedShape& expected) const;
   const Argument& is_writable() const;

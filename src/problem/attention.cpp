@@ -19,7 +19,10 @@ constexpr std::array kOptionalTensors = {std::pair("lse", &AttentionTensors::lse
                                          std::pair("alibi_slopes", &AttentionTensors::alibi_slopes),
                                          std::pair("sinks", &AttentionTensors::sinks),
                                          std::pair("dropout_seed", &AttentionTensors::dropout_seed),
-                                         std::pair("state", &AttentionTensors::state)};
+                                         std::pair("state", &AttentionTensors::state),
+                                         std::pair("q_scale", &AttentionTensors::q_scale),
+                                         std::pair("k_scale", &AttentionTensors::k_scale),
+                                         std::pair("v_scale", &AttentionTensors::v_scale)};
 
 struct Sizes {
   bool packed;
@@ -72,7 +75,7 @@ void check_offsets(const AttentionTensors& tensors) {
 
 void check_operands(const AttentionTensors& tensors, const Sizes& sizes) {
   const Device device = tensors.q.device;
-  Argument("q", tensors.q, device).is_computable().has_usable_head_dim();
+  Argument("q", tensors.q, device).is_computable_or_float8().has_usable_head_dim();
   Argument("v", tensors.v, device).has_usable_head_dim();
 
   const std::array k_shape = {sizes.batch, sizes.keys, sizes.kv_heads, sizes.head_dim};
@@ -92,10 +95,13 @@ void check_operands(const AttentionTensors& tensors, const Sizes& sizes) {
 
 void check_outputs(const AttentionTensors& tensors, const Sizes& sizes) {
   const std::array out_shape = {sizes.batch, sizes.queries, sizes.heads, sizes.value_dim};
-  Argument("out", tensors.out, tensors.q.device)
-      .has_type_of("q", tensors.q)
-      .has_shape({out_shape, "queries, heads, value_dim", sizes.packed})
-      .is_writable();
+  const Argument out("out", tensors.out, tensors.q.device);
+  if (tensors.q.dtype == DType::Float8E4M3) {
+    out.has_type({DType::BFloat16});
+  } else {
+    out.has_type_of("q", tensors.q);
+  }
+  out.has_shape({out_shape, "queries, heads, value_dim", sizes.packed}).is_writable();
   if (tensors.lse) {
     const std::array lse_shape = {sizes.batch, sizes.heads, sizes.queries};
     Argument("lse", *tensors.lse, tensors.q.device)
@@ -109,6 +115,35 @@ void check_outputs(const AttentionTensors& tensors, const Sizes& sizes) {
         .has_type({lse_type(tensors.q.dtype)})
         .has_shape({state_shape, "heads, queries, 2", sizes.packed})
         .is_writable();
+  }
+}
+
+void check_scale(std::string_view name, const std::optional<TensorView>& scale,
+                 const TensorView& input, std::int64_t sequences, std::string_view names) {
+  if (!scale) {
+    return;
+  }
+  if (input.dtype != DType::Float8E4M3) {
+    fail(name, " was given with inputs of ", name_of(input.dtype), "; only inputs of ",
+         name_of(DType::Float8E4M3), " have scales");
+  }
+  // There is one for each sequence, packed or not, so the batch is always dropped.
+  const std::array shape = {std::int64_t{1}, sequences, size_from_end(input, 2)};
+  Argument(name, *scale, input.device).is_floating().broadcasts_to({shape, names, true});
+}
+
+void check_float8(const AttentionTensors& tensors, const AttentionOptions& options) {
+  const std::int64_t sequences = sizes_of(tensors).sequences;
+  check_scale("q_scale", tensors.q_scale, tensors.q, sequences, "sequences, heads");
+  check_scale("k_scale", tensors.k_scale, tensors.k, sequences, "sequences, kv_heads");
+  check_scale("v_scale", tensors.v_scale, tensors.v, sequences, "sequences, kv_heads");
+  const DType dtype = tensors.q.dtype;
+  if (options.quantize && dtype != DType::Float16 && dtype != DType::BFloat16) {
+    fail<InvalidType>("quantize was set and q has dtype ", name_of(dtype),
+                      "; only float16 and bfloat16 inputs are quantised");
+  }
+  if (tensors.state) {
+    check_has_backward(tensors, options, "state was given");
   }
 }
 
@@ -195,6 +230,17 @@ core::Band band_of(const AttentionOptions& options) {
 
 core::Features features_of(const AttentionTensors& tensors, const AttentionOptions& options) {
   core::Features features;
+  const Sizes sizes = sizes_of(tensors);
+  const auto group_size = static_cast<int>(sizes.heads == 0 ? 1 : sizes.heads / sizes.kv_heads);
+  if (tensors.q_scale) {
+    features.get<core::QueryScale>() = {{{per_head(*tensors.q_scale), 1}}};
+  }
+  if (tensors.k_scale) {
+    features.get<core::KeyScale>() = {{{per_head(*tensors.k_scale), group_size}}};
+  }
+  if (tensors.v_scale) {
+    features.get<core::ValueScale>() = {{per_head(*tensors.v_scale), group_size}};
+  }
   if (options.softcap) {
     features.get<core::Softcap>() = {core::Constant::of(*options.softcap),
                                      core::Constant::of(1 / *options.softcap)};
@@ -226,7 +272,16 @@ void check(const AttentionTensors& tensors, const AttentionOptions& options) {
   check_rank("k", tensors.k, tensors.q.device, packed);
   check_rank("v", tensors.v, tensors.q.device, packed);
   check_operands(tensors, sizes_of(tensors));
+  check_float8(tensors, options);
   check_outputs_and_options(tensors, options);
+}
+
+void check_has_backward(const AttentionTensors& tensors, const AttentionOptions& options,
+                        std::string_view what) {
+  if (options.quantize || tensors.q.dtype == DType::Float8E4M3) {
+    fail(what, options.quantize ? " with quantize" : " with float8_e4m3fn inputs",
+         ", but FP8 attention has no backward pass");
+  }
 }
 
 void check_head_groups(const TensorView& q, std::string_view k_name, const TensorView& k) {
@@ -281,7 +336,9 @@ core::AttentionProblem lower(const AttentionTensors& tensors, const AttentionOpt
           .state = tensors.state ? score_shaped(*tensors.state) : core::Strided{},
           .features = features_of(tensors, options),
           .pages = {},
-          .shared_prefixes = {}};
+          .shared_prefixes = {},
+          .allows_tf32 = options.allow_tf32 && tensors.q.dtype == DType::Float32,
+          .quantizes = options.quantize};
 }
 
 }  // namespace tilewise::problem

@@ -37,6 +37,7 @@ core::Strided lowered(const std::optional<TensorView>& view,
 
 void check(const AttentionTensors& tensors, const GradientTensors& gradients,
            const AttentionOptions& options) {
+  check_has_backward(tensors, options, "gradients were asked for");
   check(tensors, options);
   if (!tensors.state) {
     fail("state was not given; backward needs the one that the forward call wrote");

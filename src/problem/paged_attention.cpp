@@ -22,7 +22,8 @@ constexpr std::array kOptionalTensors = {std::pair("lse", &Tensors::lse),
                                          std::pair("alibi_slopes", &Tensors::alibi_slopes),
                                          std::pair("sinks", &Tensors::sinks),
                                          std::pair("tree_mask", &Tensors::tree_mask),
-                                         std::pair("shared_prefixes", &Tensors::shared_prefixes)};
+                                         std::pair("shared_prefixes", &Tensors::shared_prefixes),
+                                         std::pair("q_scale", &Tensors::q_scale)};
 
 // What the call has in common with a dense one, whose batch is the pages.
 AttentionTensors as_dense(const Tensors& tensors) {
@@ -34,7 +35,10 @@ AttentionTensors as_dense(const Tensors& tensors) {
           .q_offsets = tensors.q_offsets,
           .key_lengths = tensors.key_lengths,
           .alibi_slopes = tensors.alibi_slopes,
-          .sinks = tensors.sinks};
+          .sinks = tensors.sinks,
+          .q_scale = tensors.q_scale,
+          .k_scale = tensors.k_scale,
+          .v_scale = tensors.v_scale};
 }
 
 AttentionOptions as_dense(const PagedAttentionOptions& options) {
@@ -42,13 +46,14 @@ AttentionOptions as_dense(const PagedAttentionOptions& options) {
           .causal = options.causal,
           .window_left = options.window_left,
           .window_right = options.window_right,
-          .softcap = options.softcap};
+          .softcap = options.softcap,
+          .allow_tf32 = options.allow_tf32};
 }
 
 // Returns the number of sequences.
 std::int64_t check_queries(const Tensors& tensors) {
   const Argument q("q", tensors.q, tensors.q.device);
-  q.is_computable().has_usable_head_dim();
+  q.is_computable_or_float8().has_usable_head_dim(core::kMaxPagedHeadDim);
   if (!tensors.q_offsets) {
     q.has_rank(4, "sequences, queries, heads, dim; or 3 dimensions with q_offsets");
     return tensors.q.shape[0];
@@ -76,14 +81,15 @@ void check_tree_mask(const TensorView& mask, const Tensors& tensors,
   }
 }
 
-void add_features(const Tensors& tensors, core::AttentionProblem& problem) {
-  const int group_size = problem.heads == 0 ? 1 : problem.group_size();
-  if (tensors.k_scale) {
-    problem.features.get<core::KeyScale>() = {{per_head(*tensors.k_scale), group_size}};
+void check_query_scale(const TensorView& scale, const TensorView& q) {
+  if (q.dtype != DType::Float8E4M3) {
+    fail("q_scale was given with a q of ", name_of(q.dtype), "; only a q of ",
+         name_of(DType::Float8E4M3), " has a scale");
   }
-  if (tensors.v_scale) {
-    problem.features.get<core::ValueScale>() = {{per_head(*tensors.v_scale), group_size}};
-  }
+  Argument("q_scale", scale, q.device).is_floating().has_sizes({size_from_end(q, 2)}, "heads");
+}
+
+void add_tree_mask(const Tensors& tensors, core::AttentionProblem& problem) {
   if (tensors.tree_mask && has_elements(*tensors.tree_mask)) {
     problem.features.get<core::TreeMask>() = {
         by_query(*tensors.tree_mask), static_cast<int>(size_from_end(*tensors.tree_mask, 1))};
@@ -104,10 +110,14 @@ void check(const Tensors& tensors, const PagedAttentionOptions& options) {
   const Device device = tensors.q.device;
   const std::int64_t sequences = check_queries(tensors);
   const Pool pool = Pool::of(tensors);
-  pool.check("q", tensors.q);
+  pool.check_keys("q", tensors.q);
+  pool.check_values();
   pool.check_table(sequences);
   check_head_groups(tensors.q, "k_pages", tensors.k_pages);
   check_outputs_and_options(as_dense(tensors), as_dense(options));
+  if (tensors.q_scale) {
+    check_query_scale(*tensors.q_scale, tensors.q);
+  }
   if (tensors.key_starts) {
     Argument("key_starts", *tensors.key_starts, device)
         .is_integer()
@@ -141,7 +151,7 @@ core::AttentionProblem lower(const Tensors& tensors, const PagedAttentionOptions
   problem.batch.key_starts = index_array(tensors.key_starts);
   problem.pages = pool.pages();
   problem.batch_invariant = options.batch_invariant;
-  add_features(tensors, problem);
+  add_tree_mask(tensors, problem);
   if (can_share_prefixes(tensors, options)) {
     problem.shared_prefixes = {index_table(tensors.shared_prefixes)};
   }

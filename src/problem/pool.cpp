@@ -21,25 +21,35 @@ void check_scale(std::string_view name, const std::optional<TensorView>& scale,
 
 }  // namespace
 
-void Pool::check(std::string_view rows_name, const TensorView& rows) const {
+void Pool::check_keys(std::string_view rows_name, const TensorView& rows) const {
   const Argument keys("k_pages", k_pages, rows.device);
   keys.has_rank(4, "pages, page_size, kv_heads, dim");
-  if (rows.dtype == DType::Float64) {
+  if (rows.dtype == DType::Float32 && k_pages.dtype == DType::Float8E4M3 &&
+      rows.device.kind == DeviceKind::Cuda) {
+    fail<InvalidType>(rows_name,
+                      " has dtype float32 and k_pages float8_e4m3fn, which only the CPU ",
+                      "accepts; on a GPU, make ", rows_name, " float16 or bfloat16");
+  }
+  if (rows.dtype == DType::Float64 || rows.dtype == DType::Float8E4M3) {
     keys.has_type_of(rows_name, rows);
   } else {
     keys.has_type({rows.dtype, DType::Float8E4M3});
   }
-  const auto [pages, page_size, kv_heads, dim] = k_pages.shape;
+  const std::int64_t dim = k_pages.shape[3];
   if (dim != size_from_end(rows, 1)) {
     fail("k_pages has head dimension ", dim, "; expected ", size_from_end(rows, 1), ", that of ",
          rows_name);
   }
-  Argument("v_pages", v_pages, rows.device)
+  check_scale("k_scale", k_scale, k_pages);
+}
+
+void Pool::check_values() const {
+  const auto [pages, page_size, kv_heads, dim] = k_pages.shape;
+  Argument("v_pages", v_pages, k_pages.device)
       .has_type_of("k_pages", k_pages)
       .has_sizes({pages, page_size, kv_heads, size_from_end(v_pages, 1)},
                  "k_pages' pages, page_size and kv_heads, value_dim")
       .has_usable_head_dim();
-  check_scale("k_scale", k_scale, k_pages);
   check_scale("v_scale", v_scale, v_pages);
 }
 

@@ -24,7 +24,8 @@ struct Pool {
   }
 
   // `rows` are the checked queries or new keys, which set the device, type and head dimension.
-  void check(std::string_view rows_name, const TensorView& rows) const;
+  void check_keys(std::string_view rows_name, const TensorView& rows) const;
+  void check_values() const;
   void check_table(std::int64_t sequences) const;
 
   [[nodiscard]] core::Pages pages() const;

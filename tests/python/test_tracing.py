@@ -1,5 +1,7 @@
 """torch.compile, torch.export and the operators behind them."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -221,9 +223,9 @@ def test_opcheck(make, layout):
         inputs = Inputs(*make.qkv(5, 8, batch=2, heads=2), bias=make.normal(5, 8))
     options = Options(True, heads_outermost=layout == "heads_outermost", deterministic=True)
     wanted = [tensor is not None and tensor.is_floating_point() for tensor in inputs]
-    call = _torch_operators.flatten(inputs, options)
+    call = partial(_torch_operators.flatten, inputs, options)
     operators = torch.ops.tilewise
-    out, lse, state = operators.attention(*call, True)
+    out, lse, state = operators.attention(*call(True))
     d_out, d_lse = make.normal(*out.shape), make.normal(*lse.shape, dtype=lse.dtype)
 
     def with_gradients(tensors):
@@ -233,9 +235,9 @@ def test_opcheck(make, layout):
         ]
 
     for operator, arguments in [
-        (operators.attention, (*with_gradients(call), True)),
-        (operators.attention, (*call, False)),
-        (operators.attention_backward, (*call, wanted, out, state, d_out, d_lse)),
+        (operators.attention, with_gradients(call(True))),
+        (operators.attention, call(False)),
+        (operators.attention_backward, call(wanted, out, state, d_out, d_lse)),
         (operators.merge, [with_gradients((out, lse, d_out, d_lse))]),
         (operators.merge_backward, (out, lse, out, lse, d_out, d_lse)),
     ]:

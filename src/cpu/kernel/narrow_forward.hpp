@@ -47,7 +47,8 @@ class NarrowForward {
   // Of all heads together: enough to outlast memory's latency.
   static constexpr int kLeastRunsAhead = 4;
   // Stands for a key or value that must not be read.
-  alignas(kCacheLine) static constexpr std::byte kZeros[core::kMaxHeadDim * sizeof(Scalar)] = {};
+  alignas(
+      kCacheLine) static constexpr std::byte kZeros[core::kMaxPagedHeadDim * sizeof(Scalar)] = {};
 
   static int width_for(int rows) {
     int width = 1;

@@ -57,7 +57,7 @@ struct Scratch {
                 greater(kPanelRows<Scalar>, tiling.most_rows / kPanelVectors / 2) +
             kLanes<Scalar>)),
         operand(arena.take<Scalar>((tiling.most_tile_keys + kColumnStep) * kPanelRows<Scalar>)),
-        staging(arena.take<Scalar>(kStagedRows * greater(kMaxTileKeys, core::kMaxHeadDim))) {}
+        staging(arena.take<Scalar>(kStagedRows * greater(kMaxTileKeys, core::kMaxPagedHeadDim))) {}
 
   int key_stride;
   int value_stride;
