@@ -63,6 +63,8 @@ def fault(result: CaseResult, name: str, peer: str, worst: float) -> str | None:
     if isinstance(outcome, Absent):
         return f"{outcome.status}: {outcome.reason}"
     rounding = max(torch.finfo(getattr(torch, result.case.dtype)).eps, 1e-5)
+    if result.case.fp8:
+        rounding = torch.finfo(torch.float8_e4m3fn).eps / 4
     peer_error = result.measured[peer].error if peer in result.measured else 0.0
     rows_differ = worst > 8 * rounding and not result.case.dropout  # Dropout masks differ anyway.
     if outcome.error > max(2 * peer_error, rounding) or rows_differ:

@@ -15,7 +15,7 @@ from tilewise._cli.bench.case import Case  # noqa: E402
 from tilewise._cli.bench.contenders import CONTENDERS  # noqa: E402
 from tilewise._cli.bench.inputs import make_inputs  # noqa: E402
 from tilewise._cli.bench.measure import measure  # noqa: E402
-from tilewise._cli.bench.results import FP8, OURS, CaseResult, Measured  # noqa: E402
+from tilewise._cli.bench.results import FP8, PAGED_FORMS, CaseResult, Measured  # noqa: E402
 from tilewise._cli.bench.sets import SETS, CaseSet  # noqa: E402
 
 CPU = torch.device("cpu")
@@ -27,6 +27,7 @@ KINDS = {
     "prefill": replace(PAGED, causal=True),
     "ragged": replace(PAGED, causal=True, lengths=(5, 200, 131)),
 }
+LATENT = replace(SETS["latent"].cases[0], batch=2, length=208)
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,7 @@ def short_measurements(monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_of_our_contenders_solves_the_case(kind, device):
-    names = [name for name in OURS if name != "cache" or KINDS[kind].decode]
+    names = ["tilewise", *(name for name in PAGED_FORMS if name != "cache" or KINDS[kind].decode)]
     result = measure(KINDS[kind], [CONTENDERS[name] for name in names], torch.device(device))
     assert list(result.measured) == names, result.outcomes
     for name, outcome in result.measured.items():
@@ -70,6 +71,22 @@ def test_a_rotated_cache_has_pages_of_its_own():
     inputs = make_inputs(KINDS["decode"], CPU)
     both = inputs.pages, inputs.with_own_cache().pages
     assert len({pool.data_ptr() for pages in both for pool in (pages.k, pages.v)}) == 4
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_latent_decode_is_solved_and_refused_by_the_others(device):
+    contenders = [CONTENDERS[name] for name in ("tilewise", "invariant", "standard")]
+    outcomes = measure(LATENT, contenders, torch.device(device)).outcomes
+    assert outcomes.pop("standard").reason == "takes no latent cache"
+    assert [0 < outcome.error < 4e-3 for outcome in outcomes.values()] == [True, True]
+
+
+def test_a_latent_cache_is_held_and_counted_once():
+    inputs = make_inputs(LATENT, CPU)
+    pages, copy = inputs.pages, inputs.with_own_cache().pages
+    assert pages.k.nbytes == LATENT.kv_bytes
+    assert pages.v.data_ptr() == pages.k.data_ptr() != copy.k.data_ptr() == copy.v.data_ptr()
+    assert copy.v.shape == (*copy.k.shape[:3], 512)
 
 
 def test_fa3_is_given_the_pages(monkeypatch):

@@ -43,16 +43,21 @@ def test_first_use_times_calls_that_reach_the_kernel():
     assert tilewise._core.call_count() - before == expected
 
 
-def test_captured_activations_reproduce_the_models_attention():
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("gpt2", {}), ("llama", {"num_key_value_heads": 2, "intermediate_size": 16})],
+)
+def test_captured_activations_reproduce_the_models_attention(kind, sizes):
     transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(
-        n_layer=3, n_head=2, n_embd=16, initializer_range=0.5, attn_implementation="eager"
+    config = transformers.AutoConfig.for_model(
+        kind, num_hidden_layers=5, num_attention_heads=4, hidden_size=32, **sizes
     )
-    model = transformers.GPT2Model(config).eval()
+    config.initializer_range = 0.3
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
     token_ids = torch.arange(20).view(1, 20)
-    q, k, _ = load_script("bench/capture_activations.py")["capture"](model, token_ids)
     weights = model(token_ids, output_attentions=True).attentions
-    for layer, head in enumerate((0, 1, 0)):
+    q, k, _ = load_script("bench/capture_activations.py")["capture"](model, token_ids)
+    for layer, head in enumerate((0, 1, 2, 3, 0)):
         last_row = (k[:, layer] @ q[-1, layer] / 8**0.5).softmax(0)
         torch.testing.assert_close(last_row, weights[layer][0, head, -1])
 

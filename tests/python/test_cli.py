@@ -200,6 +200,7 @@ def test_bench_runs_on_captured_inputs(run, tmp_path):
         ("--pass sideways", "--pass is 'sideways'"),
         ("--set decode --device cpu --pass backward", "decode has no backward pass"),
         ("--set paged-prefill --device cpu --pass backward", "paged attention has no backward"),
+        ("--set fp8 --device cpu --pass backward", "FP8 has no backward"),
         ("--length 0", "--length is '0'"),
         ("--length 2k", "--length is '2k'"),
         ("--heads 8 --kv-heads 3", "does not divide 8"),

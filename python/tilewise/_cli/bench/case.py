@@ -26,6 +26,10 @@ class Case:
     page_size: int | None = None
     #: In `decode`, how many first keys and values all sequences have in common.
     shared: int = 0
+    #: In paged `decode`, V is not stored: it is this many first columns of K.
+    latent: int = 0
+    #: Contenders compute in FP8. The error is still against the inputs in `dtype`.
+    fp8: bool = False
     #: One input entry in a thousand gets ten times a normal added.
     outliers: bool = False
     dropout: float = 0.0
@@ -41,6 +45,10 @@ class Case:
     @property
     def paged(self) -> bool:
         return self.page_size is not None
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.dim
 
     @property
     def queries(self) -> int:
@@ -62,6 +70,8 @@ class Case:
             "decode": self.decode,
             f"pages {self.page_size}": self.paged,
             f"shared {self.shared}": self.shared > 0,
+            f"latent {self.latent}": self.latent > 0,
+            "FP8": self.fp8,
             "outliers": self.outliers,
             f"dropout {self.dropout}": self.dropout > 0,
             "deterministic": self.deterministic,
@@ -73,9 +83,10 @@ class Case:
     @property
     def flops(self) -> float:
         """Useful work only. By convention the diagonal counts half, so causal is half of full."""
-        products = 5 if self.backward else 2
+        over_dim, over_value_dim = (3, 2) if self.backward else (1, 1)
+        columns = over_dim * self.dim + over_value_dim * self.value_dim
         pairs = sum(map(self._visible_pairs, self.key_counts))
-        return 2.0 * products * self.heads * self.dim * pairs
+        return 2.0 * self.heads * columns * pairs
 
     def _visible_pairs(self, keys: int) -> float:
         if self.decode:
@@ -88,13 +99,19 @@ class Case:
     @property
     def kv_bytes(self) -> int:
         """The distinct bytes of K and V that a call must read."""
-        keys = sum(self.key_counts) - (self.batch - 1) * self.shared
-        return 2 * keys * self.kv_heads * self.dim * ELEMENT_BYTES[self.dtype]
+        return (sum(self.key_counts) - (self.batch - 1) * self.shared) * self._bytes_a_key
+
+    @property
+    def _bytes_a_key(self) -> int:
+        return (1 if self.latent else 2) * self.kv_heads * self.dim * ELEMENT_BYTES[self.dtype]
+
+    def _query_bytes(self, columns: int) -> int:
+        rows = sum(self.key_counts) if self.packed else self.batch * self.queries
+        return rows * self.heads * columns * ELEMENT_BYTES[self.dtype]
 
     @property
     def output_bytes(self) -> int:
-        rows = sum(self.key_counts) if self.packed else self.batch * self.queries
-        return rows * self.heads * self.dim * ELEMENT_BYTES[self.dtype]
+        return self._query_bytes(self.value_dim)
 
     @property
     def score_bytes(self) -> int:
@@ -103,8 +120,7 @@ class Case:
     @property
     def qkv_bytes(self) -> int:
         keys = sum(self.key_counts) if self.packed else self.batch * self.length
-        k_and_v = 2 * keys * self.kv_heads * self.dim * ELEMENT_BYTES[self.dtype]
-        return self.output_bytes + k_and_v
+        return self._query_bytes(self.dim) + keys * self._bytes_a_key
 
     @property
     def input_bytes(self) -> int:

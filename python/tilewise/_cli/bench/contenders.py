@@ -20,9 +20,10 @@ from tilewise import flash_attn
 
 from ..errors import CommandError
 from .case import Case
+from .fp8 import to_fp8
 from .inputs import Inputs
-from .pages import Pages, to_fp8
-from .results import FP8
+from .pages import Pages
+from .results import FP8, QUANTIZE, UNQUANTIZED
 
 #: Returns the output, as a view in the layout of `Inputs.q`.
 Call = Callable[[], torch.Tensor]
@@ -45,6 +46,16 @@ class Contender:
     module: str | None = None
     #: The cases that it runs without being named.
     by_default: Callable[[Case], bool] = lambda case: not case.paged
+    takes_fp8: bool = False
+    takes_latent: bool = False
+
+    def lacks(self, case: Case) -> str | None:
+        if case.fp8 and not self.takes_fp8:
+            return "FP8 inputs"
+        return "latent cache" if case.latent and not self.takes_latent else None
+
+    def suits(self, case: Case) -> bool:
+        return self.by_default(case) and self.lacks(case) is None
 
 
 def _refuse(features: dict[str, bool]) -> None:
@@ -68,7 +79,7 @@ def _ours(function: Callable[..., Any], *arguments: Any, **options: Any) -> Call
     return call
 
 
-def _unpaged(case: Case, inputs: Inputs) -> Call:
+def _unpaged(case: Case, inputs: Inputs, **options: Any) -> Call:
     return _ours(
         tilewise.attention,
         *inputs.qkv,
@@ -80,7 +91,15 @@ def _unpaged(case: Case, inputs: Inputs) -> Call:
         bias=inputs.bias,
         dropout=case.dropout,
         deterministic=case.deterministic,
+        **options,
     )
+
+
+def _in_fp8(inputs: Inputs, suffix: str) -> tuple[Inputs, dict[str, torch.Tensor]]:
+    """Converted inputs, and their (batch, heads) scales as keyword arguments."""
+    (q, k, v), scales = zip(*(to_fp8(x, over=(1, 3)) for x in inputs.qkv), strict=True)
+    keywords = {name + suffix: scale for name, scale in zip("qkv", scales, strict=True)}
+    return replace(inputs, q=q, k=k, v=v), keywords
 
 
 def _pages(inputs: Inputs) -> Pages:
@@ -98,7 +117,7 @@ def _paged(case: Case, inputs: Inputs, **options: Any) -> Call:
 
 def _fp8(case: Case, inputs: Inputs) -> Call:
     pages = _pages(inputs)
-    (k, k_scale), (v, v_scale) = to_fp8(pages.k), to_fp8(pages.v)
+    (k, k_scale), (v, v_scale) = (to_fp8(pool, over=(0, 1, 3)) for pool in (pages.k, pages.v))
     converted = replace(inputs, pages=replace(pages, k=k, v=v))
     return _paged(case, converted, k_scale=k_scale, v_scale=v_scale)
 
@@ -129,9 +148,12 @@ def _cache(case: Case, inputs: Inputs) -> Call:
 
 
 def _tilewise(case: Case, inputs: Inputs) -> Call:
+    if case.fp8:
+        converted, scales = _in_fp8(inputs, "_scale")
+        return _unpaged(case, converted, **scales)
     if (pages := inputs.pages) is None:
         return _unpaged(case, inputs)
-    if not case.decode:
+    if case.latent or not case.decode:
         return _paged(case, inputs)
     options = {"cache_seqlens": pages.lengths, "block_table": pages.table}
     return _ours(flash_attn.flash_attn_with_kvcache, inputs.q, pages.k, pages.v, **options)
@@ -206,6 +228,10 @@ def _cudnn(case: Case, inputs: Inputs) -> Call:
     return _sdpa(case, inputs, torch.backends.cuda.can_use_cudnn_attention)
 
 
+def _efficient(case: Case, inputs: Inputs) -> Call:
+    return _sdpa(case, inputs, torch.backends.cuda.can_use_efficient_attention)
+
+
 def _fa2(case: Case, inputs: Inputs) -> Call:
     _refuse({"bias": case.bias})
     if not case.packed and case.window is None:
@@ -227,8 +253,10 @@ def _flash_package(module_name: str, case: Case, inputs: Inputs) -> Call:
     lacks_dropout = case.dropout > 0 and module_name != "flash_attn"
     _refuse({"bias": case.bias, "float32": case.dtype == "float32", "dropout": lacks_dropout})
     module = importlib.import_module(module_name)
+    inputs, scales = _in_fp8(inputs, "_descale") if case.fp8 else (inputs, {})
     qkv = inputs.qkv
     options: dict[str, Any] = {
+        **scales,
         "causal": case.causal,
         "window_size": (-1, -1) if case.window is None else (case.window, 0),
         "deterministic": case.deterministic,
@@ -276,9 +304,8 @@ def _flex(case: Case, inputs: Inputs) -> Call:
         options["score_mod"] = lambda score, _b, h, query, key: score + bias[0, h, query, key]
     # Past its limit on recompilations, torch.compile would stop fusing.
     torch.compiler.reset()
-    compiled: Callable[..., torch.Tensor] = torch.compile(
-        flex_attention, dynamic=False, fullgraph=True
-    )
+    attend: Callable[..., Any] = flex_attention
+    compiled = torch.compile(attend, dynamic=False, fullgraph=True)
     return lambda: compiled(q, k, v, **options).transpose(1, 2).view_as(inputs.q)
 
 
@@ -290,6 +317,15 @@ def _keeping_saved_tensors(case: Case) -> contextlib.AbstractContextManager[obje
 
 def _package(name: str, module: str, **fields: Any) -> Contender:
     return Contender(name, partial(_flash_package, module), ("cuda",), module=module, **fields)
+
+
+def _suits_fa3(case: Case) -> bool:
+    return case.dim in (128, 256) if case.fp8 else case.decode or not case.paged
+
+
+def _beside_fp8(name: str, **options: Any) -> Contender:
+    """tilewise on the inputs of an FP8 case as they are."""
+    return Contender(name, partial(_unpaged, **options), by_default=lambda c: c.fp8, takes_fp8=True)
 
 
 def _backend(
@@ -307,15 +343,31 @@ def _backend(
 CONTENDERS = {
     contender.name: contender
     for contender in (
-        Contender("tilewise", _tilewise, by_default=lambda case: True),
+        Contender(
+            "tilewise", _tilewise, by_default=lambda case: True, takes_fp8=True, takes_latent=True
+        ),
+        _beside_fp8(QUANTIZE, quantize=True),
+        _beside_fp8(UNQUANTIZED),
         Contender("unpaged", _unpaged, by_default=lambda case: case.paged and not case.decode),
-        Contender("invariant", partial(_paged, batch_invariant=True), by_default=lambda c: c.paged),
+        Contender(
+            "invariant",
+            partial(_paged, batch_invariant=True),
+            by_default=lambda c: c.paged,
+            takes_latent=True,
+        ),
         Contender(FP8, _fp8, by_default=lambda case: case.paged and case.kv_bytes > 1e9),
         Contender("cache", _cache, by_default=lambda case: case.shared > 0),
         _backend("cudnn", _cudnn, "cuda", SDPBackend.CUDNN_ATTENTION),
         Contender("fa2", _fa2, ("cuda",), partial(_held_to, SDPBackend.FLASH_ATTENTION)),
+        Contender(
+            "efficient",
+            _efficient,
+            ("cuda",),
+            partial(_held_to, SDPBackend.EFFICIENT_ATTENTION),
+            by_default=lambda case: case.dtype == "float32" and not case.paged,
+        ),
         _package("flash-attn", "flash_attn"),
-        _package("fa3", "flash_attn_interface", by_default=lambda c: c.decode or not c.paged),
+        _package("fa3", "flash_attn_interface", by_default=_suits_fa3, takes_fp8=True),
         Contender("flex", _flex, ("cuda",), _keeping_saved_tensors),
         _backend("sdpa", _sdpa, "cpu", SDPBackend.FLASH_ATTENTION),
         Contender("standard", _standard, extra_bytes=_standard_bytes),
@@ -335,7 +387,7 @@ def _why_absent(contender: Contender, device: torch.device) -> str | None:
 
 
 def every_contender(device: torch.device, cases: Sequence[Case]) -> list[Contender]:
-    wanted = [c for c in CONTENDERS.values() if any(map(c.by_default, cases))]
+    wanted = [c for c in CONTENDERS.values() if any(map(c.suits, cases))]
     present = [c for c in wanted if _why_absent(c, device) is None]
     return [c for c in present if c.name != "flex" or any(map(_suits_flex, cases))]
 

@@ -33,8 +33,17 @@ class Inputs:
         return self.q, self.k, self.v
 
     def with_own_cache(self) -> "Inputs":
-        pages = self.pages and replace(self.pages, k=self.pages.k.clone(), v=self.pages.v.clone())
-        return replace(self, k=self.k.clone(), v=self.v.clone(), pages=pages)
+        k, v = _copies(self.k, self.v)
+        if self.pages is None:
+            return replace(self, k=k, v=v)
+        k_pages, v_pages = _copies(self.pages.k, self.pages.v)
+        return replace(self, k=k, v=v, pages=replace(self.pages, k=k_pages, v=v_pages))
+
+
+def _copies(k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A V that is part of K stays so."""
+    copy = k.clone()
+    return copy, copy[..., : v.shape[-1]] if v.data_ptr() == k.data_ptr() else v.clone()
 
 
 @dataclass(frozen=True)
@@ -98,7 +107,8 @@ def make_inputs(case: Case, device: torch.device, activations: Activations | Non
         return torch.tensor(values, dtype=torch.int32, device=device)
 
     q = operand("q", queries, case.heads)
-    k, v = (operand(name, keys, case.kv_heads) for name in "kv")
+    k = operand("k", keys, case.kv_heads)
+    v = k[..., : case.latent] if case.latent else operand("v", keys, case.kv_heads)
     if case.shared:
         for x in (k, v):
             x[1:, : case.shared] = x[0, : case.shared]

@@ -87,6 +87,8 @@ def measure(
 def _enter(
     contender: Contender, case: Case, rotation: Sequence[Inputs], reference: Reference | None
 ) -> _Entrant:
+    if lacking := contender.lacks(case):
+        raise UnsupportedError(f"takes no {lacking}")
     device = rotation[0].q.device
     # The checked results are held while the timed calls make theirs.
     memory.require(2 * case.result_bytes + contender.extra_bytes(case), device)

@@ -35,11 +35,6 @@ def scatter(case: Case, k: torch.Tensor, v: torch.Tensor) -> Pages:
     table[1:, :shared_pages] = table[0, :shared_pages]
     k, v = k.flatten(0, -3), v.flatten(0, -3)
     tokens = (first_tokens[order, None] + torch.arange(size)).clamp(max=len(k) - 1).to(k.device)
-    return Pages(k[tokens], v[tokens], table.to(k.device), lengths.int().to(k.device))
-
-
-def to_fp8(pool: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The pool in FP8, and each head's scale."""
-    largest = pool.abs().amax(0).amax((0, 2)).float()
-    scale = largest.where(largest > 0, 1) / torch.finfo(torch.float8_e4m3fn).max
-    return (pool / scale[:, None]).to(torch.float8_e4m3fn), scale
+    k_pages = k[tokens]
+    v_pages = k_pages[..., : case.latent] if case.latent else v[tokens]
+    return Pages(k_pages, v_pages, table.to(k.device), lengths.int().to(k.device))

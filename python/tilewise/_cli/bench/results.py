@@ -11,8 +11,12 @@ SUBJECT = "tilewise"
 BASELINE = "standard"
 FASTEST_PEER = "fastest peer"
 FP8 = "fp8"
-#: The subject, and its other ways to run a paged case. None of them is a peer.
-OURS = (SUBJECT, "unpaged", "invariant", FP8, "cache")
+QUANTIZE = "quantize"
+UNQUANTIZED = "unquantized"
+#: The subject's other ways to run a paged case.
+PAGED_FORMS = ("unpaged", "invariant", FP8, "cache")
+#: None of these is a peer.
+OURS = (SUBJECT, *PAGED_FORMS, QUANTIZE, UNQUANTIZED)
 
 
 def cache_share(case: Case, name: str) -> float:
@@ -89,11 +93,18 @@ def contender_names(results: Sequence[CaseResult]) -> list[str]:
     return list(dict.fromkeys(name for result in results for name in result.outcomes))
 
 
-def summarise_peers(results: Sequence[CaseResult]) -> dict[str, Summary]:
-    peers = [name for name in contender_names(results) if name != SUBJECT]
+def summarise_peers(results: Sequence[CaseResult], subject: str = SUBJECT) -> dict[str, Summary]:
+    peers = [name for name in contender_names(results) if name not in (SUBJECT, subject)]
     if len(set(peers) - {BASELINE, *OURS}) > 1:
         peers.append(FASTEST_PEER)
-    return {peer: summary for peer in peers if (summary := summarise(results, SUBJECT, peer))}
+    return {peer: summary for peer in peers if (summary := summarise(results, subject, peer))}
+
+
+def quantizing_pays_from(results: Sequence[CaseResult]) -> int | None:
+    """The shortest length at which, and at all longer ones, it beats computing in 16 bits."""
+    gains = [(r.case.length, r.speed_up(QUANTIZE, UNQUANTIZED) or 0) for r in results]
+    last_loss = max((length for length, gain in gains if gain <= 1), default=0)
+    return min((length for length, _ in gains if length > last_loss), default=None)
 
 
 @dataclass
@@ -117,7 +128,8 @@ class Report:
             {
                 "title": title,
                 "cases": [_case_json(result, self.read_bandwidth) for result in results],
-                "speed_up_over": {peer: asdict(s) for peer, s in summarise_peers(results).items()},
+                "speed_up_over": _summaries_json(results, SUBJECT),
+                "quantize_speed_up_over": _summaries_json(results, QUANTIZE),
             }
             for title, results in self.sections.items()
         ]
@@ -126,6 +138,10 @@ class Report:
             "read_bandwidth": self.read_bandwidth,
             "sections": sections,
         }
+
+
+def _summaries_json(results: Sequence[CaseResult], subject: str) -> dict[str, Any]:
+    return {peer: asdict(summary) for peer, summary in summarise_peers(results, subject).items()}
 
 
 def _case_json(result: CaseResult, read_bandwidth: float | None) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from .. import terminal
 from ..errors import CommandError
 from . import machine
@@ -33,7 +35,7 @@ def run(
     if dtype is not None:
         cases = cases.in_dtype(dtype)
     if activations is not None:
-        cases = cases.where(lambda case: case.dim == activations.dim)
+        cases = cases.for_captured(*activations.q.shape)
         if not cases.sections:
             raise CommandError(f"{inputs} has head dimension {activations.dim}, and no case does")
     if contender_names is None:
@@ -41,6 +43,7 @@ def run(
     else:
         contenders = named_contenders(contender_names, device)
 
+    torch.set_float32_matmul_precision("highest")  # Some container images turn TF32 on.
     report = Report({**machine.describe(device), "inputs": str(inputs or "random")})
     if any(case.paged and case.decode for case in cases.cases):
         with working_on(device):
@@ -50,7 +53,7 @@ def run(
         for title, members in cases.sections.items():
             for case in members:
                 progress.update(task, description=case.label, refresh=True)
-                chosen = [c for c in contenders if contender_names or c.by_default(case)]
+                chosen = [c for c in contenders if contender_names or c.suits(case)]
                 result = measure(case, chosen, device, activations=activations)
                 report.sections.setdefault(title, []).append(result)
                 progress.advance(task)

@@ -17,6 +17,8 @@ class CaseSet:
     device: str | None = None
     #: One row a case, with rates only, in place of a table for each case.
     compact: bool = False
+    #: Captured inputs give the case its shape, instead of being repeated to fill the set's.
+    follows_inputs: bool = False
 
     @property
     def cases(self) -> list[Case]:
@@ -28,17 +30,25 @@ class CaseSet:
     def in_dtype(self, dtype: str) -> "CaseSet":
         return self._with(lambda cases: dict.fromkeys(replace(c, dtype=dtype) for c in cases))
 
+    def for_captured(self, tokens: int, heads: int, dim: int) -> "CaseSet":
+        if not self.follows_inputs:
+            return self.where(lambda case: case.dim == dim)
+        # Causal, as in the model. A head a sequence, because the error's sample has few heads.
+        case = replace(self.cases[0], batch=heads, length=tokens, heads=1, kv_heads=1, dim=dim)
+        return replace(self, sections={"Captured inputs": [replace(case, causal=True)]})
+
     def in_pass(self, name: str) -> "CaseSet":
-        """Determinism concerns only the backward pass, and decode and pages have none."""
+        """Determinism concerns only the backward pass, and decode, pages and FP8 have none."""
         sections = {}
         if name != "backward":
             sections.update(self.where(lambda case: not case.deterministic).sections)
         if name != "forward":
-            trainable = self.where(lambda case: not (case.decode or case.paged))
+            trainable = self.where(lambda case: not (case.decode or case.paged or case.fp8))
             for title, cases in trainable.sections.items():
                 sections[f"{title}, backward"] = [replace(case, backward=True) for case in cases]
         if not sections:
-            kind = "decode" if self.cases[0].decode else "paged attention"
+            first = self.cases[0]
+            kind = "decode" if first.decode else "FP8" if first.fp8 else "paged attention"
             raise CommandError(f"--pass is '{name}', but {kind} has no backward pass")
         return replace(self, sections=sections)
 
@@ -94,6 +104,18 @@ def _decode(batch: int, length: int) -> Case:
     return replace(_shape(batch, length, 32, 128), kv_heads=8, decode=True)
 
 
+def _latent(batch: int, length: int, heads: int) -> Case:
+    return replace(_shape(batch, length, heads, 576), kv_heads=1, decode=True, latent=512)
+
+
+def _grid_row(length: int, dim: int, *, causal: bool = False) -> Case:
+    return _shape(16384 // length, length, 2048 // dim, dim, causal=causal)
+
+
+def _in_fp8(cases: Iterable[Case]) -> list[Case]:
+    return [replace(case, fp8=True) for case in cases]
+
+
 def _in_pages(*cases: Case) -> list[Case]:
     return [replace(case, page_size=16) for case in cases]
 
@@ -103,7 +125,7 @@ def _in_both_cpu_types(*cases: Case) -> list[Case]:
 
 
 _GRID = [
-    _shape(16384 // length, length, 2048 // dim, dim, causal=causal)
+    _grid_row(length, dim, causal=causal)
     for dim in (64, 128, 256)
     for causal in (False, True)
     for length in (1024, 4096, 16384)
@@ -149,6 +171,23 @@ _CPU = _in_both_cpu_types(
 
 _ACCURACY = [replace(_shape(1, 4096, 4, 128), outliers=outliers) for outliers in (False, True)]
 
+_FP8 = _in_fp8(_grid_row(16384, dim, causal=on) for dim in (128, 256) for on in (False, True))
+
+_FP8_LENGTHS = {
+    f"FP8 by length at d{dim}": _in_fp8(_grid_row(512 << step, dim) for step in range(6))
+    for dim in (128, 256)
+}
+
+_FP32 = [
+    replace(_grid_row(length, dim, causal=causal), dtype="float32")
+    for dim in (64, 128, 256)
+    for length, causal in ((1024, False), (4096, False), (4096, True))
+]
+
+_LATENT = _in_pages(
+    _latent(64, 4096, 16), _latent(256, 1024, 16), _latent(4, 32768, 16), _latent(64, 4096, 128)
+)
+
 SETS = {
     "dense": CaseSet(
         {"Dense grid": _GRID, "Further shapes": _FURTHER, "Variants": _VARIANTS},
@@ -171,4 +210,9 @@ SETS = {
         device="cpu",
     ),
     "accuracy": CaseSet({"Accuracy": _ACCURACY}),
+    "fp32": CaseSet({"FP32": _FP32}, device="cuda", compact=True),
+    "fp8": CaseSet({"FP8": _FP8}, device="cuda", compact=True),
+    "fp8-lengths": CaseSet(_FP8_LENGTHS, device="cuda", compact=True),
+    "fp8-accuracy": CaseSet({"FP8 accuracy": _in_fp8(_ACCURACY)}, follows_inputs=True),
+    "latent": CaseSet({"Latent decode": _LATENT}, device="cuda"),
 }

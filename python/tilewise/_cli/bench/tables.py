@@ -10,10 +10,13 @@ from . import units
 from .results import (
     BASELINE,
     FASTEST_PEER,
+    QUANTIZE,
     SUBJECT,
+    UNQUANTIZED,
     Absent,
     CaseResult,
     Report,
+    quantizing_pays_from,
     summarise_peers,
 )
 
@@ -35,8 +38,16 @@ def print_report(console: Console, report: Report, *, compact: bool) -> None:
                 console.print("", _details(result, report.read_bandwidth))
                 for note in _notes(result):
                     console.print(note, style="dim")
-        if summarise_peers(results):
-            console.print("", _ratios(results))
+        for subject in (SUBJECT, QUANTIZE):
+            if summarise_peers(results, subject):
+                console.print("", _ratios(results, subject))
+        several_lengths = len({result.case.length for result in results}) > 1
+        if several_lengths and UNQUANTIZED in summarise_peers(results, QUANTIZE):
+            length = quantizing_pays_from(results)
+            verdict = (
+                f"pays from length {length} on" if length else "does not pay at the longest length"
+            )
+            console.print(f"Quantising {verdict}.")
 
 
 def _table(title: str | None, first: str, *headers: str) -> Table:
@@ -121,9 +132,9 @@ def _rates(title: str, results: Sequence[CaseResult]) -> Table:
     return table
 
 
-def _ratios(results: Sequence[CaseResult]) -> Table:
-    table = _table(None, f"{SUBJECT}'s speed against", "geometric mean", "minimum", "cases")
-    for peer, summary in summarise_peers(results).items():
+def _ratios(results: Sequence[CaseResult], subject: str) -> Table:
+    table = _table(None, f"{subject}'s speed against", "geometric mean", "minimum", "cases")
+    for peer, summary in summarise_peers(results, subject).items():
         means = f"{summary.geometric_mean:.3f}x", f"{summary.minimum:.3f}x"
         table.add_row(peer, *means, f"{summary.cases} of {len(results)}")
     return table
