@@ -166,7 +166,7 @@ def test_bench_gives_each_pass_a_section(run, tmp_path):
 @pytest.mark.usefixtures("bench_module")
 def test_bench_shows_what_cannot_fit_or_run_and_still_plots(run, tmp_path):
     pytest.importorskip("matplotlib")
-    result = run(*SMALL, "--length", "32,2000000000", "--dim", "320", "--plot", "out.svg")
+    result = run(*SMALL, "--length", "32,2000000000", "--dim", "520", "--plot", "out.svg")
     assert (result.returncode, result.stderr) == (0, "")
     for output in (result.stdout, (tmp_path / "out.svg").read_text()):
         assert re.search("tilewise:? +unsupported", output)

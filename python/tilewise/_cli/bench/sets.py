@@ -194,6 +194,7 @@ SETS = {
         device="cuda",
         compact=True,
     ),
+    "grid": CaseSet({"Dense grid": _GRID}, device="cuda", compact=True),
     "decode": CaseSet({"Decode": _DECODE}, device="cuda", compact=True),
     "cpu": CaseSet(
         {"CPU cases": _CPU, "CPU decode": _in_both_cpu_types(_decode(8, 8192))},
