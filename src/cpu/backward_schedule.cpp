@@ -15,6 +15,8 @@ constexpr int kTileKeys = 64;
 // A block's panels stay in the second-level cache, beside one tile's keys, values and gradients.
 constexpr int kBlockBytes = 512 << 10;
 constexpr int kMaxBlockPanels = 64;
+// Where only one fits, leaving the cache costs less than fetching each tile for a single panel.
+constexpr int kSpillingPanels = 4;
 constexpr int kMaxShares = 256;
 // A chain under this part of a thread's work only fills gaps, and is never worth cutting.
 constexpr double kSmallChain = 0.25;
@@ -105,7 +107,8 @@ BackwardCall tiled_call(const core::BackwardProblem& problem, int panel_rows) {
   // Q and dO by row and by column, and dQ.
   const int row_bytes =
       (3 * forward.head_dim + 2 * forward.value_dim) * std::max(core::size_of(forward.q.type), 4);
-  const int panels = std::clamp(kBlockBytes / (row_bytes * panel_rows), 1, kMaxBlockPanels);
+  const int fitting = kBlockBytes / (row_bytes * panel_rows);
+  const int panels = fitting < 2 ? kSpillingPanels : std::min(fitting, kMaxBlockPanels);
   return {.problem = problem,
           .block_panels = forced_or("cpu_block_panels", {1, kMaxBlockPanels}, panels),
           .tile_keys =

@@ -16,6 +16,8 @@ inline constexpr int kPanelRows = (kPanelVectors * kLanes<Scalar>);
 inline constexpr int kLineStep = 4;
 
 inline constexpr int kMaxChains = 16;
+// One chain of 512 products has twice the FP32 rounding error of standard attention.
+inline constexpr int kLongestChain = 256;
 
 // More than one takes careful_product.hpp's products. With one for each lane, a wide panel's scores
 // have the bits of a narrow one's.
@@ -28,7 +30,13 @@ TILEWISE_INLINE int chains_for(const core::AttentionProblem& problem,
   if (problem.batch_invariant) {
     return kLanes<float>;
   }
-  return problem.q.type == core::Element::Float32 && sequence.queries < 16 ? kMaxChains : 1;
+  if (problem.q.type != core::Element::Float32) {
+    return 1;
+  }
+  if (sequence.queries < 16) {
+    return kMaxChains;
+  }
+  return greater(problem.head_dim, problem.value_dim) > kLongestChain ? 2 : 1;
 }
 
 // What a row of a block stands for.
