@@ -94,7 +94,7 @@ def _window_side(side: Any) -> Any:
 def unflatten(arguments: Sequence[Any], own_count: int) -> tuple[Inputs, Options, Sequence[Any]]:
     causal, scale, left, right, *rest = arguments[_CALL_TENSORS:_CALL_LENGTH]
     given = arguments[_CALL_LENGTH + own_count :]
-    *scales, quantize, allow_tf32 = (*given, *_DEFAULTS[len(given) :])
+    *scales, quantize, allow_tf32 = tuple(given) + _DEFAULTS[len(given) :]
     return (
         Inputs._make((*arguments[:_CALL_TENSORS], *scales)),
         Options._make((causal, scale, (left, right), *rest, quantize, allow_tf32)),

@@ -43,7 +43,7 @@ def _unflatten(arguments: tuple[Any, ...]) -> tuple[PagedInputs, PagedOptions]:
     count = len(PagedInputs._fields) - 1
     causal, scale, left, right, softcap, batch_invariant, *given = arguments[count:]
     # PyTorch leaves off trailing defaults.
-    q_scale, allow_tf32 = (*given, *(None, False)[len(given) :])
+    q_scale, allow_tf32 = tuple(given) + (None, False)[len(given) :]
     options = PagedOptions(causal, scale, (left, right), softcap, batch_invariant, allow_tf32)
     return PagedInputs._make((*arguments[:count], q_scale)), options
 

@@ -32,7 +32,7 @@ def autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _is_castable(x: object) -> bool:
-    return isinstance(x, Tensor) and x.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    return isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
 
 
 def allows_tf32(q: object) -> bool:
@@ -72,7 +72,8 @@ def _refuse_misplaced_masks(bias: object, causal: object) -> None:
 def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, Any]:
     if inputs.bias is not None or type(options.causal) is not bool:
         _refuse_misplaced_masks(inputs.bias, options.causal)
-    if torch._C._is_any_autocast_enabled():
+    is_float8 = inputs.q.dtype is torch.float8_e4m3fn
+    if torch._C._is_any_autocast_enabled() and not is_float8:
         inputs = Inputs(*autocast(*inputs[:3]), *inputs[3:])
     if options.dropout:
         # Kernels read the seed from the device, so a replayed graph draws a new one.
@@ -80,7 +81,7 @@ def attention(inputs: Inputs, options: Options, wants_lse: bool) -> tuple[Any, A
         inputs = inputs._replace(dropout_seed=seed)
     if allows_tf32(inputs.q):
         options = options._replace(allow_tf32=True)
-    forward_only = options.quantize or inputs.q.dtype is torch.float8_e4m3fn
+    forward_only = is_float8 or options.quantize
     if forward_only:
         refuse_gradients(inputs, None, "FP8 attention has none; run it")
 

@@ -12,7 +12,11 @@ from inputs import Maker
 from tilewise import _torch
 from tilewise._call import Inputs, Options
 from tilewise.flash_attn import flash_attn_func, flash_attn_varlen_func
-from training import check_gradients, for_oracle, named, next_seed, random_d_lse, random_d_out
+from training import (
+    check_both_passes,
+    named,
+    next_seed,
+)
 
 SEED = 0x7EDC_BA98_8654_3210
 
@@ -79,10 +83,7 @@ def test_results_and_gradients_follow_the_mask(each_backward, packed):
     arguments |= {"causal": True, "dropout": 0.2}
     if packed:
         arguments |= {"q_offsets": make.offsets([13, 137]), "k_offsets": make.offsets([51, 150])}
-    oracle.Expectation(**for_oracle(arguments)).check(
-        *tilewise.attention(**arguments, return_lse=True)
-    )
-    check_gradients(arguments, random_d_out(make, arguments), random_d_lse(make, arguments))
+    check_both_passes(make, arguments)
 
 
 def attend(q, k, v):

@@ -37,7 +37,7 @@ def refused(base, changes, error, message):
         ({"k": zeros(2, 5, 2, 7)}, r"k has shape \(2, 5, 2, 7\).*\(2, 5, 2, 8\)"),
         ({"k": zeros(1, 5, 2, 8)}, r"k has shape \(1, 5, 2, 8\)"),
         ({"v": zeros(2, 4, 2, 8)}, r"v has shape \(2, 4, 2, 8\)"),
-        ({"v": zeros(2, 5, 2, 257)}, "v has head dimension 257.*256"),
+        ({"v": zeros(2, 5, 2, 513)}, "v has head dimension 513.*512"),
         ({"q": zeros(2, 3, 3, 8)}, "q has 3 heads and k has 2"),
         ({"bias": zeros(3, 4)}, r"bias has shape \(3, 4\).*\(2, 4, 3, 5\)"),
         ({"mask": zeros(2, 3, 5).bool()}, r"mask has shape \(2, 3, 5\)"),
@@ -162,9 +162,10 @@ def test_mixed_devices(label_as_gpu):
     refused(BATCHED, {}, ValueError, "k is on device cuda:0; expected cpu")
 
 
-def test_float32_on_a_gpu(label_as_gpu):
-    label_as_gpu.extend(BATCHED.values())
-    refused(BATCHED, {}, TypeError, "q has dtype float32; expected float16 or bfloat16 on cuda:0")
+def test_float64_on_a_gpu(label_as_gpu):
+    doubles = {name: tensor.double() for name, tensor in BATCHED.items()}
+    label_as_gpu.extend(doubles.values())
+    refused(doubles, {}, TypeError, "q has dtype float64; expected float16, .*float32.* on cuda:0")
 
 
 def test_a_missing_driver(label_as_gpu):

@@ -173,8 +173,8 @@ def test_wrong_devices_and_types_are_named(gpu):
     q, k, v = gpu.qkv(4, 4)
     with pytest.raises(ValueError, match="k is on device cpu; expected cuda:0"):
         tilewise.attention(q, k.cpu(), v)
-    with pytest.raises(TypeError, match="q has dtype float32; expected float16 or bfloat16"):
-        tilewise.attention(q.float(), k.float(), v.float())
+    with pytest.raises(TypeError, match="q has dtype float64; expected float16, bfloat16, float32"):
+        tilewise.attention(q.double(), k.double(), v.double())
 
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (200, 30)}], ids=str)

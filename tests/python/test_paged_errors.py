@@ -44,7 +44,7 @@ EITHER = [
     ({"k_pages": zeros(20, 2, 64)}, ValueError, r"k_pages has shape \(20, 2, 64\).*4 dimensions"),
     ({"k_pages": zeros(5, 4, 2, 32)}, ValueError, "k_pages has head dimension 32; expected 64"),
     ({"v_pages": zeros(5, 3, 2, 64)}, ValueError, r"v_pages has shape \(5, 3, 2, 64\)"),
-    ({"v_pages": zeros(5, 4, 2, 257)}, ValueError, "v_pages has head dimension 257"),
+    ({"v_pages": zeros(5, 4, 2, 513)}, ValueError, "v_pages has head dimension 513"),
     (pool(torch.float16), TypeError, "k_pages has dtype float16; expected float32 or float8_e4m3"),
     (pool(torch.float8_e5m2), TypeError, "k_pages has dtype torch.float8_e5m2"),
     ({"k_pages": pool(FLOAT8)["k_pages"]}, TypeError, "v_pages has dtype float32; expected float8"),
@@ -71,7 +71,7 @@ EITHER = [
         ({"q": zeros(6, 4, 64)}, ValueError, "q has shape.*3 dimensions with q_offsets"),
         ({"q_offsets": tensor([0, 3, 6])}, ValueError, "q has shape.*as q_offsets was given"),
         ({"q": zeros(2, 3, 3, 64)}, ValueError, "q has 3 heads and k_pages has 2"),
-        ({"q": zeros(2, 3, 4, 64).to(FLOAT8)}, TypeError, "q has dtype float8_e4m3fn"),
+        ({"q": zeros(2, 3, 4, 64).to(FLOAT8)}, TypeError, "k_pages has dtype float32.*of q"),
         (pool(FLOAT8) | {"q": zeros(2, 3, 4, 64).double()}, TypeError, "k_pages has dtype float8"),
         ({"out": zeros(2, 3, 4, 8)}, ValueError, r"out has shape \(2, 3, 4, 8\)"),
         ({"out": zeros(64).expand(2, 3, 4, 64)}, ValueError, "out has strides"),
@@ -182,7 +182,7 @@ def test_append_indices(on_device, changes, message):
     assert_refused(tilewise.append_kv, on_device(append_call() | changes), ValueError, message)
 
 
-def test_float8_is_only_for_pages():
+def test_float8_is_not_mixed_added_or_merged():
     x, lse = zeros(1, 2, 1, 8), zeros(1, 1, 2)
     with pytest.raises(TypeError, match="k has dtype float8_e4m3fn"):
         tilewise.attention(x, x.to(FLOAT8), x.to(FLOAT8))

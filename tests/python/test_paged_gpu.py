@@ -182,9 +182,9 @@ def test_ragged_edges(dim, page_size, layout, float8):
     sequences.expectation(causal=True).check(out.cpu(), lse.cpu())
 
 
-def test_float32_is_refused_by_name(gpu):
+def test_float32_over_float8_pages_is_refused_by_name(gpu):
     inputs = Sequences.random(gpu, [1], [20], float8=True).paged()
-    with pytest.raises(TypeError, match="q has dtype float32; expected float16 or bfloat16"):
+    with pytest.raises(TypeError, match=r"q has dtype float32 and k_pages float8_e4m3fn.*CPU"):
         attend(inputs._replace(q=inputs.q.float()))
     with pytest.raises(ValueError, match="block_table is on device cpu; expected cuda:0"):
         attend(inputs._replace(block_table=inputs.block_table.cpu()))

@@ -23,6 +23,9 @@ def test_a_lazily_negated_tensor_is_not_read_with_the_wrong_sign():
 
 def test_the_public_surface():
     assert sorted(tilewise.__all__) == [
+        "PagedKVCache",
+        "PoolFullError",
+        "UnknownSequenceError",
         "__version__",
         "append_kv",
         "attention",

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 import gradient_oracle
+import oracle
 import philox
 import tilewise
 from gradient_oracle import DIFFERENTIABLE
@@ -58,6 +59,12 @@ def check_gradients(arguments, d_out, d_lse=None, wanted=DIFFERENTIABLE):
     found = gradients(arguments, d_out, d_lse, wanted)
     expectation.check(found)
     return found
+
+
+def check_both_passes(make, arguments):
+    expectation = oracle.Expectation(**for_oracle(arguments))
+    expectation.check(*tilewise.attention(**arguments, return_lse=True))
+    check_gradients(arguments, random_d_out(make, arguments), random_d_lse(make, arguments))
 
 
 def assert_same_bits(first, second):

@@ -25,7 +25,7 @@ def load(
         config = transformers.AutoConfig.from_pretrained(model)
         check_config(config)  # before the weights are fetched
         dtype = dtype or _default_dtype(device, config.dtype)
-        _check_dtype(dtype, device)
+        _check_dtype(dtype)
         if tokenizer is None:
             tokenizer = _tokenizer_of(model)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
@@ -36,7 +36,7 @@ def load(
         )
     if device is not None or dtype is not None:
         raise ValueError("device and dtype go with a model's name; move a loaded one with to()")
-    _check_dtype(model.dtype, model.device)
+    _check_dtype(model.dtype)
     return network_of(model), tokenizer
 
 
@@ -53,10 +53,9 @@ def _default_dtype(device: torch.device, saved: torch.dtype | None) -> torch.dty
     return torch.bfloat16 if saved != torch.float16 else torch.float16
 
 
-def _check_dtype(dtype: torch.dtype, device: torch.device) -> None:
-    accepted = [torch.bfloat16, torch.float16] + [torch.float32] * (device.type == "cpu")
+def _check_dtype(dtype: torch.dtype) -> None:
+    accepted = (torch.bfloat16, torch.float16, torch.float32)
     if dtype not in accepted:
         raise TypeError(
-            f"the model's type is {dtype!r}; "
-            f"on {device} it must be {' or '.join(map(str, accepted))}"
+            f"the model's type is {dtype!r}; it must be {' or '.join(map(str, accepted))}"
         )

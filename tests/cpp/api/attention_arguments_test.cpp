@@ -9,6 +9,7 @@
 
 #include <tilewise/tilewise.hpp>
 
+#include "problem/attention.hpp"
 #include "support/errors.hpp"
 #include "support/gpu_call.hpp"
 
@@ -109,9 +110,9 @@ TEST_F(AttentionArguments, HeadsThatDoNotGroup) {
 }
 
 TEST_F(AttentionArguments, HeadDimensionTooLarge) {
-  tensors.q = input({2, 3, 4, 257});
-  tensors.k = input({2, 5, 2, 257});
-  EXPECT_TRUE(refused({"head dimension 257", "256"}));
+  tensors.q = input({2, 3, 4, 513});
+  tensors.k = input({2, 5, 2, 513});
+  EXPECT_TRUE(refused({"head dimension 513", "512"}));
 }
 
 TEST_F(AttentionArguments, Types) {
@@ -126,10 +127,37 @@ TEST_F(AttentionArguments, MixedDevices) {
   EXPECT_TRUE(refused({"v is on device cuda:1", "cpu"}));
 }
 
-TEST_F(AttentionArguments, Float32OnAGpu) {
+TEST_F(AttentionArguments, Float64OnAGpu) {
   tensors = test::call_on_gpu(0);
-  tensors.q.dtype = tensors.k.dtype = tensors.v.dtype = tensors.out.dtype = DType::Float32;
-  EXPECT_TRUE(refused<InvalidType>({"q has dtype float32", "float16 or bfloat16", "cuda:0"}));
+  tensors.q.dtype = tensors.k.dtype = tensors.v.dtype = tensors.out.dtype = DType::Float64;
+  EXPECT_TRUE(refused<InvalidType>({"q has dtype float64", "bfloat16, float32", "cuda:0"}));
+}
+
+TEST_F(AttentionArguments, Float8GivesBFloat16AndHasNoBackwardPass) {
+  tensors.q.dtype = tensors.k.dtype = tensors.v.dtype = DType::Float8E4M3;
+  EXPECT_TRUE(refused<InvalidType>({"out has dtype float32", "bfloat16"}));
+  tensors.out.dtype = DType::BFloat16;
+  tensors.state = output({2, 4, 3, 2});
+  EXPECT_TRUE(refused({"state was given", "float8_e4m3fn", "no backward pass"}));
+  EXPECT_TRUE(
+      test::throws<InvalidArgument>([&] { return plan_backward(tensors, {.d_out = tensors.out}); },
+                                    {"gradients", "no backward pass"}));
+}
+
+TEST_F(AttentionArguments, QuantizeTakesSixteenBitsAndHasNoBackwardPass) {
+  options.quantize = true;
+  EXPECT_TRUE(refused<InvalidType>({"quantize", "q has dtype float32"}));
+  tensors.q.dtype = tensors.k.dtype = tensors.v.dtype = tensors.out.dtype = DType::Float16;
+  tensors.state = output({2, 4, 3, 2});
+  EXPECT_TRUE(refused({"state was given", "quantize", "no backward pass"}));
+}
+
+TEST_F(AttentionArguments, Tf32IsAllowedOnlyForFloat32) {
+  EXPECT_FALSE(problem::lower(tensors, options).allows_tf32);
+  options.allow_tf32 = true;
+  EXPECT_TRUE(problem::lower(tensors, options).allows_tf32);
+  tensors.q.dtype = tensors.k.dtype = tensors.v.dtype = tensors.out.dtype = DType::Float16;
+  EXPECT_FALSE(problem::lower(tensors, options).allows_tf32);
 }
 
 TEST_F(AttentionArguments, Output) {

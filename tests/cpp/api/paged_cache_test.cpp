@@ -47,6 +47,26 @@ TEST_F(PagedCache, SequencesShareAPrefixAndDiverge) {
   EXPECT_THROW(mean_after(first, {8, 9}), PoolFull);
 }
 
+TEST(LatentCache, ValuesAreTheFirstColumnsOfKeys) {
+  const PagedCacheOptions options = {
+      .layers = 1, .kv_heads = 1, .head_dim = 3, .value_dim = 2, .page_size = 4, .latent = true};
+  std::vector<std::byte> pool(PagedKVCache::page_bytes(options));
+  EXPECT_EQ(pool.size(), sizeof(float) * 4 * 3);
+  PagedKVCache cache(options, pool);
+  EXPECT_EQ(cache.v_pages(0).data, cache.k_pages(0).data);
+
+  const std::array batch = {NewTokens{.sequence = cache.add(), .anonymous = 2}};
+  std::vector<std::byte> buffer(cache.step_bytes(batch));
+  PagedStep step = cache.append(batch, buffer);
+  const std::vector<float> q(6);
+  const std::vector<float> k = {1, 2, 3, 5, 8, 13};
+  std::vector<float> out(4);
+  step.write(0, TensorView::contiguous(k.data(), DType::Float32, {2, 1, 3}), {});
+  step.attention(0, {.q = TensorView::contiguous(q.data(), DType::Float32, {2, 1, 3}),
+                     .out = TensorView::contiguous(out.data(), DType::Float32, {2, 1, 2})});
+  EXPECT_EQ(out, (std::vector<float>{1, 2, 3, 5}));
+}
+
 TEST_F(PagedCache, TheCallersMemoryIsChecked) {
   const std::array batch = {NewTokens{.sequence = cache.add(), .anonymous = 1}};
   std::vector<std::byte> buffer(cache.step_bytes(batch) + 4);
