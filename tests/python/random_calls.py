@@ -5,9 +5,14 @@ from dataclasses import dataclass
 
 import torch
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 import paths
 from inputs import LAYOUTS, laid_out
+
+# Hypothesis also draws the literals of whichever project modules are loaded, so the seeded cases
+# would depend on the tests that ran before. It has no setting for this.
+providers.is_local_module_file = lambda path: False
 
 FEATURES = ("softcap", "alibi_slopes", "bias", "mask", "sinks")
 
