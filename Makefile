@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
+PYTEST_ARGS ?= -n 2 --dist loadfile
 
 # One optimised build serves the Python package, the C++ tests and clang-tidy.
 BUILD := build/python
@@ -15,11 +16,14 @@ files = $(sort $(shell find $(1) -type f \( -false $(foreach pattern,$(2),-o -na
 CXX_FILES := $(call files,.ci include src bindings tests examples,*.cpp *.hpp *.cuh)
 INSTALLED := $(BUILD)/installed
 
-.PHONY: test test-python test-cpp test-sanitize test-aarch64 demo install clean
+.PHONY: test test-python test-cpp test-sanitize test-aarch64 demo tools install clean
 .PHONY: check check-format check-python check-tidy check-install format
 .NOTPARALLEL:
 
 test: test-cpp test-python
+
+# Tests run side by side, where a thread that spins while it waits takes the core from another.
+test-python test-cpp test-sanitize test-aarch64: export OMP_WAIT_POLICY := passive
 
 test-python: $(INSTALLED)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
@@ -57,6 +61,8 @@ check-install: $(INSTALLED)
 format: $(INSTALLED)
 	@$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff format
+
+tools: $(VENV)/tools
 
 install: $(INSTALLED)
 

@@ -21,7 +21,9 @@ function(tilewise_add_cpu_kernels name base)
   # Optimised in every build type: only then do accumulators live in registers, and only then is
   # no shared inline function, such as a constructor from core/, emitted with these instructions.
   target_compile_options(tilewise_${name} PRIVATE
-    ${${base}} -O2 -fno-fast-math -ffp-contract=fast -fno-math-errno -fno-exceptions)
+    ${${base}} -O2 -fno-fast-math -ffp-contract=fast -fno-math-errno -fno-exceptions
+    # With the sanitizers' checks in them, -O2 takes nearly twice as long to compile.
+    $<$<CONFIG:Sanitize>:-O1>)
 endfunction()
 
 tilewise_add_cpu_kernels(portable portable)
