@@ -2,6 +2,9 @@
 // Add a built-in here when device code starts to use it.
 #pragma once
 
+#define TILEWISE_ARCHITECTURE 90
+#define TILEWISE_FULL_PRECISION false
+
 #define __CUDACC_RTC__
 #define __forceinline__ inline
 #define __global__
@@ -44,6 +47,8 @@ T __shfl_xor_sync(unsigned lanes, T value, int distance);
 template <class T>
 T __ldg(const T* address);
 template <class T>
+T __ldcg(const T* address);
+template <class T>
 T __ldcs(const T* address);
 template <class T>
 T atomicAdd(T* address, T value);
@@ -73,6 +78,9 @@ double log(double x);
 float expf(float x);
 float logf(float x);
 float log2f(float x);
+float tanhf(float x);
+float rintf(float x);
+float rsqrtf(float x);
 float fabsf(float x);
 float fmaxf(float a, float b);
 float fminf(float a, float b);

@@ -7,6 +7,7 @@
 #include <tilewise/error.hpp>
 
 #include "module.hpp"
+#include "problem/argument.hpp"
 
 namespace tilewise::bindings {
 namespace {
@@ -17,10 +18,13 @@ using diagnostics::Component;
 using diagnostics::KernelSet;
 
 DType kernel_type_named(const std::string& name) {
-  if (name != "float16" && name != "bfloat16") {
-    throw InvalidArgument("dtype_name is '" + name + "'; GPU kernels take float16 or bfloat16");
+  for (const DType type : {DType::Float16, DType::BFloat16, DType::Float32, DType::Float8E4M3}) {
+    if (name == problem::name_of(type)) {
+      return type;
+    }
   }
-  return name == "float16" ? DType::Float16 : DType::BFloat16;
+  throw InvalidArgument("dtype_name is '" + name +
+                        "'; GPU kernels take float16, bfloat16, float32 or float8_e4m3fn");
 }
 
 void construct_kernel_set(KernelSet* place, std::string architecture, const std::string& dtype_name,

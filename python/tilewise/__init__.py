@@ -1,4 +1,4 @@
-"""Exact attention in linear memory, on NVIDIA Hopper GPUs and on CPUs."""
+"""Exact attention in linear memory, on NVIDIA GPUs and on CPUs."""
 
 import typing as _typing
 

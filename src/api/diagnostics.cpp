@@ -20,15 +20,13 @@ const jit::Compiler& any_compiler() {
 }
 
 std::vector<jit::Program> programs_of(const KernelSet& set) {
-  if (set.dtype != DType::Float16 && set.dtype != DType::BFloat16) {
-    problem::fail<InvalidType>("dtype is ", problem::name_of(set.dtype),
-                               "; GPU kernels take float16 or bfloat16");
-  }
-  for (const int dim : {set.head_dim, set.value_dim}) {
-    if (dim < 1 || dim > core::kMaxHeadDim) {
-      problem::fail("head dimension is ", dim, "; expected 1 to ", core::kMaxHeadDim);
+  const auto check = [](int dim, int widest) {
+    if (dim < 1 || dim > widest) {
+      problem::fail("head dimension is ", dim, "; expected 1 to ", widest);
     }
-  }
+  };
+  check(set.head_dim, set.page_size > 0 ? core::kMaxPagedHeadDim : core::kMaxHeadDim);
+  check(set.value_dim, core::kMaxHeadDim);
   return cuda::programs_for({set.architecture, static_cast<core::Element>(set.dtype), set.head_dim,
                              set.value_dim, set.features, set.page_size});
 }

@@ -4,7 +4,8 @@
 
 namespace tilewise {
 
-struct PagedAttentionPlan::State : ForwardPlan<PagedAttentionTensors, PagedAttentionOptions, cuda::PagedPlan> {
+struct PagedAttentionPlan::State
+    : ForwardPlan<PagedAttentionTensors, PagedAttentionOptions, cuda::PagedPlan> {
   using ForwardPlan::ForwardPlan;
 };
 

@@ -8,6 +8,7 @@ target_sources(tilewise PRIVATE
   launch/forward.cpp
   launch/forward_choice.cpp
   launch/forward_launch.cpp
+  launch/hardware.cpp
   launch/loaded_kernels.cpp
   launch/merge.cpp
   launch/paged.cpp
@@ -16,4 +17,9 @@ target_sources(tilewise PRIVATE
   launch/planning.cpp
   launch/precompile.cpp
   launch/programs.cpp
-  launch/row_map.cpp)
+  launch/quantize.cpp
+  launch/row_map.cpp
+  launch/sm80/backward_tiles.cpp
+  launch/sm80/forward_tiles.cpp
+  launch/sm90/backward_tiles.cpp
+  launch/sm90/forward_tiles.cpp)

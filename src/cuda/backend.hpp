@@ -88,9 +88,9 @@ struct KernelRequest {
   int head_dim = 0;
   int value_dim = 0;
   // Used together in each call: any of "softcap", "alibi", "bias", "mask", "sinks" and
-  // "dropout". "backward" adds the kernels of the backward pass.
+  // "dropout", "tf32" and "quantize". "backward" adds the kernels of the backward pass.
   std::vector<std::string> features;
-  // Above 0, the calls are paged, and "float8" and "tree_mask" are features too.
+  // Above 0, the calls are paged, and "float8", "tree_mask" and "latent" are features too.
   int page_size = 0;
 };
 

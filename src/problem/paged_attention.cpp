@@ -118,6 +118,10 @@ void check(const Tensors& tensors, const PagedAttentionOptions& options) {
   if (tensors.q_scale) {
     check_query_scale(*tensors.q_scale, tensors.q);
   }
+  const void* keys = tensors.k_pages.data;
+  if (tensors.k_scale && !tensors.v_scale && keys != nullptr && keys == tensors.v_pages.data) {
+    fail("k_scale was given without v_scale, but v_pages lie in k_pages; pass it as v_scale too");
+  }
   if (tensors.key_starts) {
     Argument("key_starts", *tensors.key_starts, device)
         .is_integer()

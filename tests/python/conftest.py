@@ -24,10 +24,13 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="no GPU"))
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            continue
+        if not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
+        elif item.get_closest_marker("hopper") and not paths.TAKES_HOPPER_SCHEDULE:
+            item.add_marker(pytest.mark.skip(reason="needs Hopper's schedule"))
 
 
 @pytest.fixture(autouse=True)

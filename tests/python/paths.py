@@ -10,6 +10,12 @@ import torch
 
 from tilewise import _core
 
+# What the whole run forces, such as "architecture=80,shared_kib=99". Paths add to it.
+FORCED_FOR_ALL = os.environ.get("TILEWISE_FORCE", "")
+TAKES_HOPPER_SCHEDULE = "architecture=" not in FORCED_FOR_ALL and (
+    not torch.cuda.is_available() or torch.cuda.get_device_capability() == (9, 0)
+)
+
 
 @dataclass(frozen=True)
 class Path:
@@ -25,7 +31,7 @@ class Path:
 
     @contextmanager
     def forced(self, splits=None):
-        force = [entry for entry in self.force.split(",") if entry]
+        force = [entry for entry in f"{self.force},{FORCED_FOR_ALL}".split(",") if entry]
         if splits is not None:
             force = [entry for entry in force if self.splitter not in entry]
             force.append(f"{self.splitter}={splits}")
@@ -50,6 +56,8 @@ INSTRUCTION_SETS = {
 
 CPU_PATHS = [Path("cpu", instruction_set=name) for name in INSTRUCTION_SETS]
 CPU_PATHS.append(Path("cpu", "splits=3"))
+HOPPER_TILES = ["warpgroups=1", "warpgroups=2", "warpgroups=3", "tile_keys=64"]
+WARP_TILES = ["row_tiles=1,tall=1", "tile_keys=16"]
 GPU_PATHS = [
     Path("cuda", force)
     for force in [
@@ -58,10 +66,7 @@ GPU_PATHS = [
         "gather=1",
         "pack=0",
         "pack=1",
-        "warpgroups=1",
-        "warpgroups=2",
-        "warpgroups=3",
-        "tile_keys=64",
+        *(HOPPER_TILES if TAKES_HOPPER_SCHEDULE else WARP_TILES),
     ]
 ]
 # Splitting keys and packing heads change how the forward pass writes what backward reads.
@@ -77,6 +82,7 @@ BACKWARD_GPU_PATHS = [
         "gather=1",
         "fused=0,dq_columns=32,dk_columns=32",
         "fused=1,splits=3,pack=1",
+        *([] if TAKES_HOPPER_SCHEDULE else ["fused=1,grid=4,stages=1", "grid=6"]),
     ]
 ]
 BACKWARD_PATHS = BACKWARD_CPU_PATHS + BACKWARD_GPU_PATHS

@@ -110,12 +110,14 @@ def test_odd_dimensions_and_strides(make, dim, layout):
 
 
 @pytest.mark.sanitizer
-def test_packed_sequences_have_their_own_scales(make):
+@pytest.mark.parametrize("splits", [1, 3])
+def test_packed_sequences_have_their_own_scales(make, splits):
     offsets = {
         "q_offsets": make.offsets([9, 0, 3, 138]),
         "k_offsets": make.offsets([131, 7, 0, 162]),
     }
-    check(float8_call(make, batch=None, sequences=4) | offsets | {"causal": True})
+    with make.path.forced(splits):
+        check(float8_call(make, batch=None, sequences=4) | offsets | {"causal": True})
 
 
 def test_without_scales(make):

@@ -14,6 +14,7 @@ NVRTC = next(component for component in _core.components() if component.name == 
 pytestmark = pytest.mark.skipif(not NVRTC.available, reason=NVRTC.detail)
 
 FEATURES = ["softcap", "alibi", "bias", "mask", "sinks", "dropout"]
+OTHER_ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_100", "sm_120"]
 
 # ptxas reports each of these as mere information, and each costs much of a kernel's speed.
 FAULTS = {
@@ -48,8 +49,25 @@ def sample_of(names):
     return chosen + [name for name in names if "combine" in name]
 
 
-def logs_of(dtype, head_dim, value_dim, features=(), choose=list):
-    kernels = _core.KernelSet("sm_90", dtype, head_dim, value_dim, [*features, "backward"])
+def long_sequences(names):
+    """Leaves out the kernels for few queries, and the helpers."""
+    return [
+        name
+        for name in names
+        if re.match("tilewise_(forward|backward)", name) and not re.search("_split|_pack", name)
+    ]
+
+
+def first_of_each_kind(names):
+    return list({name.split("_")[1]: name for name in reversed(names)}.values())
+
+
+def logs_of(dtype, head_dim, value_dim, features=(), choose=list, architecture="sm_90"):
+    features = [*features, "backward"]
+    return logs_of_set(_core.KernelSet(architecture, dtype, head_dim, value_dim, features), choose)
+
+
+def logs_of_set(kernels, choose):
     names = choose(_core.kernel_names(kernels))
     assert names
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -63,6 +81,49 @@ def logs_of(dtype, head_dim, value_dim, features=(), choose=list):
 def test_tuned_kernels_compile_cleanly(dtype, choose, head_dim):
     for name, log in logs_of(dtype, head_dim, head_dim, choose=choose).items():
         assert faults_in(log) == [], f"{name}:\n{log}"
+
+
+# tests/cpp/cuda/planning_test.cpp checks that they fit each card's shared memory.
+@pytest.mark.parametrize("architecture", OTHER_ARCHITECTURES)
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_tuned_warp_kernels_compile_cleanly(architecture, head_dim):
+    logs = logs_of("bfloat16", head_dim, head_dim, (), long_sequences, architecture)
+    for name, log in logs.items():
+        assert faults_in(log) == [], f"{name}:\n{log}"
+
+
+@pytest.mark.parametrize("architecture", OTHER_ARCHITECTURES)
+def test_paged_kernels_compile_cleanly(architecture):
+    kernels = _core.KernelSet(architecture, "bfloat16", 128, 128, [], 16)
+    for name, log in logs_of_set(kernels, first_of_each_kind).items():
+        assert faults_in(log) == [], f"{name}:\n{log}"
+
+
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_float8_kernels_compile_cleanly(head_dim):
+    """Beside three warpgroups a loader has 32 registers, and spills a few between work items."""
+    kernels = _core.KernelSet("sm_90", "float8_e4m3fn", head_dim, head_dim, ["float8"])
+    for name, log in logs_of_set(kernels, long_sequences).items():
+        allowed = {"spill", "stack frame"} if "_192x" in name else set()
+        assert set(faults_in(log)) <= allowed, f"{name}:\n{log}"
+
+
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        ("sm_80", "float32", 128, 128, ["backward"]),
+        ("sm_80", "float16", 128, 128, ["float8"], 16),
+        ("sm_86", "float16", 512, 512, ["backward"]),
+        ("sm_89", "bfloat16", 576, 512, ["latent"], 16),
+        ("sm_120", "bfloat16", 64, 64, [*FEATURES, "backward"]),
+        ("sm_90", "bfloat16", 128, 128, ["quantize"]),
+    ],
+    ids=lambda kernels: "-".join(map(str, kernels[:3])),
+)
+def test_other_kinds_compile(kernels):
+    for name, log in logs_of_set(_core.KernelSet(*kernels), first_of_each_kind).items():
+        assert "Compiling entry function" in log, name
+        assert "warning" not in log, f"{name}:\n{log}"
 
 
 @pytest.mark.parametrize(

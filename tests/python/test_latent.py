@@ -149,3 +149,10 @@ def test_wrong_rows_are_refused_and_not_written():
     usual = tilewise.PagedKVCache(1, 1, VALUE_DIM, pages=1)
     with pytest.raises(ValueError, match="only a latent cache takes no v"):
         usual.append([usual.add()], counts=[1]).write(0, v)
+
+
+def test_values_in_scaled_keys_need_the_scale_too(make):
+    pool = make.normal(2, 16, 1, 64).to(FLOAT8)
+    arguments = make.normal(1, 1, 4, 64), pool, pool[..., :32], make.integers([[1]])
+    with pytest.raises(ValueError, match="pass it as v_scale too"):
+        tilewise.paged_attention(*arguments, make.integers([9]), k_scale=make.normal(1).float())

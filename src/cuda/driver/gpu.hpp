@@ -65,8 +65,10 @@ struct Launch {
 // since a captured graph may outlive every plan.
 class Kernel {
  public:
-  // May be called while a stream is being captured.
-  Kernel(const Gpu& gpu, std::string_view cubin, const char* entry, int shared_bytes);
+  // May be called while a stream is being captured. Only code that waits for the previous kernel
+  // by itself, which takes sm_90, may overlap it.
+  Kernel(const Gpu& gpu, std::string_view cubin, const char* entry, int shared_bytes,
+         bool may_overlap = true);
 
   // The driver copies the parameters before this returns. A launch of no blocks does nothing.
   void launch(const Launch& launch, const void* parameter_block) const;
@@ -75,6 +77,7 @@ class Kernel {
   std::string entry_;
   void* function_ = nullptr;
   int shared_bytes_;
+  bool may_overlap_;
 };
 
 // Sets `count` 32-bit words, in stream order.

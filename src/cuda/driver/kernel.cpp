@@ -7,8 +7,9 @@
 
 namespace tilewise::cuda {
 
-Kernel::Kernel(const Gpu& gpu, std::string_view cubin, const char* entry, int shared_bytes)
-    : entry_(entry), shared_bytes_(shared_bytes) {
+Kernel::Kernel(const Gpu& gpu, std::string_view cubin, const char* entry, int shared_bytes,
+               bool may_overlap)
+    : entry_(entry), shared_bytes_(shared_bytes), may_overlap_(may_overlap) {
   if (shared_bytes > gpu.shared_bytes_per_block()) {
     throw Unavailable(entry_ + " needs " + std::to_string(shared_bytes) +
                       " bytes of shared memory, and " + gpu.name() + " has " +
@@ -34,12 +35,13 @@ void Kernel::launch(const Launch& launch, const void* parameter_block) const {
   }
 
   api::LaunchAttribute overlap = {api::LaunchAttributeId::OverlapsPrevious, {1}};
-  const api::LaunchConfig config = {.grid = {launch.blocks, 1, 1},
-                                    .block = {launch.threads, 1, 1},
-                                    .shared_bytes = static_cast<unsigned>(shared_bytes_),
-                                    .stream = launch.stream,
-                                    .attributes = &overlap,
-                                    .attribute_count = launch.overlaps_previous ? 1U : 0U};
+  const api::LaunchConfig config = {
+      .grid = {launch.blocks, 1, 1},
+      .block = {launch.threads, 1, 1},
+      .shared_bytes = static_cast<unsigned>(shared_bytes_),
+      .stream = launch.stream,
+      .attributes = &overlap,
+      .attribute_count = launch.overlaps_previous && may_overlap_ ? 1U : 0U};
   void* parameter = const_cast<void*>(parameter_block);  // the driver only reads it
   const api::Result result = driver().cuLaunchKernelEx(&config, function_, &parameter, nullptr);
   if (result != api::kSuccess) {

@@ -9,6 +9,8 @@ namespace tilewise::kernels {
 enum QueryArray : core::u8 {
   // A weight is exp2((score - exact) * log2(e) - offset). `exact` is 0 unless the row's maximum is
   // huge; `offset` is +inf for a query that does not exist or sees no key.
+  // In full precision `exact` is always the maximum, and `offset`, unless it marks such a query or
+  // a one-hot one, is a factor instead: the inverse of the sum.
   kOffset,
   kExact,
   kDelta,  // sum(dO * O) - dLSE; without the sum for a one-hot query
@@ -28,13 +30,13 @@ TILEWISE_INLINE constexpr bool is_one_hot(float offset) {
 
 // Each sequence's queries are padded to whole tiles, so that no copy needs bounds.
 struct QueryTiles {
-  // A tile of dQ's sums is eight slices of 16 x 64, each in the order of a warp's registers.
-  static constexpr int kSlices = 8;
+  // A tile of dQ's sums is made of slices of 16 x 64, down one panel of columns after another.
   static constexpr int kSliceFloats = 16 * 64;
 
   float* arrays = nullptr;
-  float* dq_sums = nullptr;  // null unless the key-major pass adds to them
+  float* dq_sums = nullptr;
   int rows = 0;
+  int slices = 0;  // none unless the key-major pass adds up dQ
   core::u32 per_strip = 0;
 
   [[nodiscard]] TILEWISE_INLINE core::i64 first_of(const core::AttentionProblem& problem,
@@ -50,12 +52,13 @@ struct QueryTiles {
   }
 
   [[nodiscard]] TILEWISE_INLINE float* slice_of(core::i64 tile, int slice) const {
-    return dq_sums + (tile * kSlices + slice) * kSliceFloats;
+    return dq_sums + (tile * slices + slice) * kSliceFloats;
   }
 };
 
 inline constexpr int kMostPasses = 3;
-inline constexpr int kQueryTileThreads = 32 * QueryTiles::kSlices;
+inline constexpr int kQueryTileWarps = 8;
+inline constexpr int kQueryTileThreads = 32 * kQueryTileWarps;
 
 // For the kernels before and after the passes, which take a tile of queries a block.
 struct QueryTileParameters {

@@ -1,23 +1,15 @@
 // The decode kernel, for sequences whose queries and grouped heads make at most 16 rows. Each warp
 // is a worker of its own: it streams one KV head of its team's share through its own buffers, and
-// never waits for another. docs/hopper.md derives the schedule.
+// never waits for another. Only heads too wide for one warp's registers take a crew of them.
+// docs/paged-schedule.md derives the schedule.
 #pragma once
 
-#include "cuda/kernels/decode_config.hpp"
+#include "cuda/kernels/decode_stage.cuh"
 #include "cuda/kernels/results.cuh"
 #include "cuda/kernels/share_search.cuh"
-#include "cuda/tile/gather.cuh"
-#include "cuda/tile/paged_keys.cuh"
 #include "cuda/tile/softmax.cuh"
-#include "cuda/tile/warp_products.cuh"
 
 namespace tilewise::kernels {
-
-template <DecodeConfig C>
-struct DecodeStage {
-  tile::CacheTile<C.page_type, C.tile_columns, C.head_dim> k;
-  tile::CacheTile<C.page_type, C.tile_columns, C.value_dim> v;
-};
 
 // One part of one job, for one KV head.
 template <DecodeConfig C, class Variant>
@@ -25,11 +17,13 @@ class DecodePart {
  public:
   using Stage = DecodeStage<C>;
 
-  TILEWISE_INLINE DecodePart(const DecodeParameters& parameters, Stage* stages, const Job& job,
-                             int kv_head)
+  TILEWISE_INLINE DecodePart(const DecodeParameters& parameters, core::u8* shared, const Job& job,
+                             int kv_head, int warp)
       : parameters_(parameters),
         problem_(parameters.problem),
-        stages_(stages),
+        stages_(reinterpret_cast<Stage*>(shared) + warp * C.stages),
+        exchange_(reinterpret_cast<float4*>(shared + C.warps * C.stages * sizeof(Stage))),
+        member_(C.is_crew ? warp : 0),
         keys_(tile::PagedKeys::of(problem_.band, job.sequence, job.batch, kv_head)),
         rows_(tile::ThreadRows::of(job.batch, job.sequence, kv_head * parameters.group_size, 0,
                                    job.sequence.queries * parameters.group_size,
@@ -57,61 +51,73 @@ class DecodePart {
     for (int step = steps.begin; step < steps.end; ++step) {
       const core::UncheckedSlot slot = next;
       next = own_slot(step + C.stages, steps.end);
+      if constexpr (C.is_crew) {
+        // One barrier says both that this step has arrived and that the last one is finished.
+        ptx::wait_for_copy_groups<C.stages - 2>();
+        __syncthreads();
+      }
       start_loading(stages_[idle], slot, step + C.stages - 1 < steps.end);
       idle = idle == C.stages - 1 ? 0 : idle + 1;
-      ptx::wait_for_copy_groups<C.stages - 1>();
-      __syncwarp();
-      attend(stages_[idle], step * C.tile_columns, part.walk.partial(step));
+      if constexpr (!C.is_crew) {
+        ptx::wait_for_copy_groups<C.stages - 1>();
+        __syncwarp();
+      }
+      attend(stages_[idle], step, part.walk.partial(step));
       __syncwarp();
     }
+    if constexpr (C.is_crew) {
+      __syncthreads();
+    }
     write(part.slot);
+    if constexpr (C.is_crew) {
+      __syncthreads();
+    }
   }
 
  private:
-  using Keys = decltype(Stage::k);
-  using Values = decltype(Stage::v);
+  using Keys = typename Stage::Keys;
+  using Values = typename Stage::Values;
+  using Scores = tile::Accumulator<C.tile_columns>;
   static constexpr bool kScalesFirst = C.scales_first || Variant::kTransformsScores;
   // FP8 becomes FP16 in one instruction, and weights never leave that type's range.
   static constexpr core::Element kWeightType = Values::kIsFloat8 ? core::Element::Float16 : C.type;
+  static constexpr bool kWidensQueries = C.query_type != C.type;
+  static constexpr core::Element kQueryType = kWidensQueries ? core::Element::Float16 : C.type;
 
   [[nodiscard]] TILEWISE_INLINE core::UncheckedSlot own_slot(int step, int end) const {
-    return step < end
-               ? keys_.look_up(problem_.pages, step * C.tile_columns + ptx::lane() % C.tile_columns)
-               : core::UncheckedSlot{};
-  }
-
-  template <class Tile>
-  TILEWISE_INLINE void start_copying(Tile& tile, const core::Strided& pool, int columns,
-                                     const core::Slot& slot) const {
-    tile::start_copying_rows<C.granule, Tile::kRows, Tile::kRowBytes, C.page_type>(
-        pool, keys_.row<tile::Stored<C.page_type>>(pool, slot), columns,
-        [&](int row, int byte) { return tile.at(row, byte); });
+    const int key = member_ * Stage::kCopiedKeys + ptx::lane() % Stage::kCopiedKeys;
+    return step < end ? keys_.look_up(problem_.pages, step * C.tile_columns + key)
+                      : core::UncheckedSlot{};
   }
 
   TILEWISE_INLINE void start_loading(Stage& stage, const core::UncheckedSlot& slot,
                                      bool is_needed) const {
     if (is_needed) {
-      start_copying(stage.k, problem_.k, problem_.head_dim, problem_.pages.checked(slot));
-      start_copying(stage.v, problem_.v, problem_.value_dim, problem_.pages.checked(slot));
+      stage.start_loading(problem_, keys_, problem_.pages.checked(slot), member_);
     }
     ptx::commit_copy_group();
   }
 
   TILEWISE_INLINE void load_queries() {
     const core::Strided& q = problem_.q;
+    const auto lane = static_cast<int>(ptx::fresh_lane());
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowPlace at = place_of(rows_, half);
-      const auto* row = q.at<const core::u16>(at.batch, at.head, at.row);
+      const auto* row = q.at<const tile::Stored<C.query_type>>(at.batch, at.head, at.row);
       const int columns = rows_.exists[half] ? problem_.head_dim : 0;
       const auto element = [&](int column) -> core::u32 {
         return column < columns ? row[column * q.column_stride] : 0;
       };
 #pragma unroll
       for (int pair = 0; pair < C.head_dim / 8; ++pair) {
-        const int column = pair / 2 * tile::kStep + Keys::pair_column(pair % 2);
+        const int column =
+            Stage::key_column(member_, pair / 2 * tile::kStep) + Keys::pair_column(lane, pair % 2);
         core::u32& both = queries_.pairs[2 * pair + half];
-        if constexpr (C.whole_vectors) {
+        if constexpr (kWidensQueries) {
+          both = ptx::widen_float8_pair<kQueryType>(
+              static_cast<core::u16>(element(column) | element(column + 1) << 8));
+        } else if constexpr (C.whole_vectors) {
           both = column < columns ? *reinterpret_cast<const core::u32*>(row + column) : 0;
         } else {
           both = element(column) | element(column + 1) << 16;
@@ -120,9 +126,37 @@ class DecodePart {
     }
   }
 
-  TILEWISE_INLINE void attend(const Stage& stage, int first_key, bool is_partial) {
-    tile::Accumulator<C.tile_columns> scores;
-    stage.k.score(scores, queries_);
+  // Every warp adds the crew's scores in the same order, and so takes the same softmax.
+  TILEWISE_INLINE void add_up(Scores& scores) const {
+    constexpr int kFours = C.tile_columns / 8;
+    const auto place = [&](int member, int four) -> float4& {
+      return exchange_[(member * kFours + four) * 32 + ptx::lane()];
+    };
+#pragma unroll
+    for (int four = 0; four < kFours; ++four) {
+      const float* own = &scores.values[4 * four];
+      place(member_, four) = {own[0], own[1], own[2], own[3]};
+    }
+    __syncthreads();
+    scores.clear();
+#pragma unroll
+    for (int index = 0; index < C.warps * kFours; ++index) {
+      const float4 part = place(index / kFours, index % kFours);
+      float* sums = &scores.values[4 * (index % kFours)];
+      sums[0] += part.x;
+      sums[1] += part.y;
+      sums[2] += part.z;
+      sums[3] += part.w;
+    }
+  }
+
+  TILEWISE_INLINE void attend(Stage& stage, int step, bool is_partial) {
+    const int first_key = step * C.tile_columns;
+    Scores scores;
+    stage.keys().score(scores, queries_);
+    if constexpr (C.is_crew) {
+      add_up(scores);
+    }
     if constexpr (kScalesFirst) {
       scores.scale_rows({problem_.scale.narrow, problem_.scale.narrow});
     }
@@ -140,7 +174,7 @@ class DecodePart {
     }
     tile::RegisterTile<kWeightType, C.tile_columns> weights;
     weights.round_from(scores);
-    stage.v.add_weighted(output_, weights);
+    stage.values().add_weighted(output_, weights);
   }
 
   TILEWISE_INLINE void write(int slot) {
@@ -154,10 +188,11 @@ class DecodePart {
       Values::put_in_order(output_, half);
       if (slot == Part::kFinal) {
         write_whole_row<C.type, Variant, C.whole_vectors, 512>(
-            problem_, rows_, half, statistics[half], output_, reinterpret_cast<core::u8*>(stages_));
+            problem_, rows_, half, statistics[half], output_, reinterpret_cast<core::u8*>(stages_),
+            member_ * C.value_dim);
       } else {
         write_partial_row(parameters_.partials, problem_.heads, slot, rows_, half, statistics[half],
-                          output_);
+                          output_, member_ * C.value_dim);
       }
     }
   }
@@ -165,11 +200,13 @@ class DecodePart {
   const DecodeParameters& parameters_;
   const core::AttentionProblem& problem_;
   Stage* stages_;
+  float4* exchange_;
+  const int member_;  // of the crew
   const tile::PagedKeys keys_;
   const tile::ThreadRows rows_;
   Variant variant_;
   tile::OnlineSoftmax softmax_;
-  tile::RegisterTile<C.type, C.head_dim> queries_;
+  tile::RegisterTile<kQueryType, C.head_dim> queries_;
   tile::Accumulator<C.value_dim> output_;
 };
 
@@ -185,15 +222,16 @@ TILEWISE_INLINE void assume_plain(const DecodeParameters& parameters) {
 
 template <DecodeConfig C, class Variant>
 TILEWISE_INLINE void decode(const DecodeParameters& parameters) {
-  static_assert(sizeof(DecodeStage<C>) == C.stage_bytes() && Variant::kBufferBytes == 0);
+  static_assert(Variant::kBufferBytes == 0);
   extern __shared__ __align__(1024) core::u8 shared_memory[];
-  auto* stages = reinterpret_cast<DecodeStage<C>*>(shared_memory) + ptx::warp() * C.stages;
+  constexpr int kWorkers = C.warps / C.crew();
+  const int warp = ptx::warp();
   const core::AttentionProblem& problem = parameters.problem;
 
-  const ShareSchedule schedule = {.teams = parameters.schedule.teams,
-                                  .fewest_steps = parameters.schedule.fewest_steps,
-                                  .tile_queries = parameters.schedule.tile_queries,
-                                  .first_slot = parameters.schedule.first_slot};
+  ShareSchedule schedule = {.teams = parameters.schedule.teams,
+                            .fewest_steps = parameters.schedule.fewest_steps,
+                            .tile_queries = parameters.schedule.tile_queries,
+                            .first_slot = parameters.schedule.first_slot};
   __builtin_assume(problem.batch.k_offsets.data == nullptr);
   __builtin_assume(!problem.band.top_left);
   if constexpr (C.plain) {
@@ -201,15 +239,18 @@ TILEWISE_INLINE void decode(const DecodeParameters& parameters) {
   }
 
   ptx::wait_for_previous_kernel();
+  if (parameters.division.idle_prefix_teams != nullptr) {
+    schedule.idle_teams = divide_multiprocessors<C.tile_columns>(parameters, schedule);
+  }
   if (parameters.claimed_items != nullptr && blockIdx.x == 0) {
     *parameters.claimed_items = 0;
     __threadfence();
   }
   ptx::allow_next_kernel();
-  const core::u32 workers = schedule.teams * problem.kv_heads;
+  const core::u32 workers = (schedule.teams - schedule.idle_teams) * problem.kv_heads;
 #pragma unroll 1
-  for (core::u32 worker = blockIdx.x * C.warps + ptx::warp(); worker < workers;
-       worker += gridDim.x * C.warps) {
+  for (core::u32 worker = blockIdx.x * kWorkers + (C.is_crew ? 0 : warp); worker < workers;
+       worker += gridDim.x * kWorkers) {
     const auto team = static_cast<int>(worker / problem.kv_heads);
     const auto kv_head = static_cast<int>(worker % problem.kv_heads);
     int cut_sequence = -1;
@@ -219,7 +260,7 @@ TILEWISE_INLINE void decode(const DecodeParameters& parameters) {
             list_parts(problem, parameters.partials, job, part);
           }
           cut_sequence = part.all.count > 0 ? job.batch : -1;
-          DecodePart<C, Variant>(parameters, stages, job, kv_head).run(part);
+          DecodePart<C, Variant>(parameters, shared_memory, job, kv_head, warp).run(part);
         });
     if (parameters.partials.cut_sequences != nullptr && kv_head == 0) {
       parameters.partials.cut_sequences[team] = cut_sequence;

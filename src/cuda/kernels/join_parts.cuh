@@ -118,21 +118,23 @@ TILEWISE_INLINE void write_joined_columns(const core::AttentionProblem& problem,
                                           int column, const JoinedColumns& joined) {
   tile::RowStatistics complete = joined.statistics;
   const float weight = Variant::complete(problem.features, at.batch, at.head, complete);
-  auto* first = problem.out.at<core::u16>(at.batch, at.head, at.row, column);
-  const auto pair = [&](int offset) {
-    return ptx::pack<kType>(joined.sums[offset] * weight, joined.sums[offset + 1] * weight);
-  };
-  const core::u32 pairs[2] = {pair(0), pair(2)};
+  struct alignas(4 * core::size_of(kType)) Four {
+    tile::Stored<kType> elements[4];
+  } four;
+#pragma unroll
+  for (int offset = 0; offset < 4; ++offset) {
+    four.elements[offset] = tile::narrow<kType>(joined.sums[offset] * weight);
+  }
+  auto* first = problem.out.at<tile::Stored<kType>>(at.batch, at.head, at.row, column);
   // Memory is slow to take part of a sector.
   if (column + 4 <= problem.value_dim && problem.out.column_stride == 1 &&
-      reinterpret_cast<core::u64>(first) % sizeof(pairs) == 0) {
-    ptx::store_global(first, pairs);
+      reinterpret_cast<core::u64>(first) % sizeof(four) == 0) {
+    *reinterpret_cast<Four*>(first) = four;
   } else {
 #pragma unroll
     for (int offset = 0; offset < 4; ++offset) {
       ptx::store_global_if(column + offset < problem.value_dim,
-                           first + offset * problem.out.column_stride,
-                           static_cast<core::u16>(pairs[offset / 2] >> offset % 2 * 16));
+                           first + offset * problem.out.column_stride, four.elements[offset]);
     }
   }
   if (column == 0) {

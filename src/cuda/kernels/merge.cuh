@@ -34,30 +34,34 @@ TILEWISE_INLINE core::RowStatistics<Math> join_statistics(int parts,
   return joint;
 }
 
+// The factor comes last, so that it is rounded once and not for each part.
 template <Element kType, class WeightOf, class StatisticsOf, class ValueOf>
-TILEWISE_INLINE void write_joined(const WeightOf& weight_of, int parts, int columns,
+TILEWISE_INLINE void write_joined(const WeightOf& weight_of, float factor, int parts, int columns,
                                   const StatisticsOf& statistics_of, const ValueOf& value_of,
                                   const core::Strided& out, const RowPlace& place) {
   using Scalar = decltype(weight_of(0));
-  constexpr int kPerLane = core::kMaxHeadDim / ptx::kWarpThreads;
-  Scalar sums[kPerLane] = {};
+  constexpr int kPerLane = 8;
+#pragma unroll 1
+  for (int first = ptx::lane(); first < columns; first += kPerLane * ptx::kWarpThreads) {
+    Scalar sums[kPerLane] = {};
 #pragma unroll 4
-  for (int part = 0; part < parts; ++part) {
-    const auto statistics = statistics_of(part);
-    const Scalar weight = weight_of(statistics.max);
+    for (int part = 0; part < parts; ++part) {
+      const auto statistics = statistics_of(part);
+      const Scalar weight = weight_of(statistics.max);
+#pragma unroll
+      for (int slot = 0; slot < kPerLane; ++slot) {
+        const int column = first + slot * ptx::kWarpThreads;
+        const Scalar value = column < columns ? value_of(part, column) : 0;
+        sums[slot] += statistics.sum == 0 ? 0 : weight * value;
+      }
+    }
 #pragma unroll
     for (int slot = 0; slot < kPerLane; ++slot) {
-      const int column = slot * ptx::kWarpThreads + ptx::lane();
-      const Scalar value = column < columns ? value_of(part, column) : 0;
-      sums[slot] += statistics.sum == 0 ? 0 : weight * value;
-    }
-  }
-#pragma unroll
-  for (int slot = 0; slot < kPerLane; ++slot) {
-    const int column = slot * ptx::kWarpThreads + ptx::lane();
-    if (column < columns) {
-      *out.at<tile::Stored<kType>>(place.batch, place.head, place.row, column) =
-          tile::narrow<kType>(sums[slot]);
+      const int column = first + slot * ptx::kWarpThreads;
+      if (column < columns) {
+        *out.at<tile::Stored<kType>>(place.batch, place.head, place.row, column) =
+            tile::narrow<kType>(sums[slot] * factor);
+      }
     }
   }
 }
@@ -79,10 +83,11 @@ TILEWISE_INLINE void combine_splits(const CombineParameters& parameters) {
     };
     tile::RowStatistics joint = join_statistics<tile::Math>(parameters.splits, statistics_of);
     const float joint_max = joint.max;
-    const float factor = Variant::complete(problem.features, place.batch, place.head, joint);
-    const auto weight_of = [&](float max) { return tile::Math::exp(max - joint_max) * factor; };
-    write_joined<kType>(weight_of, parameters.splits, problem.value_dim, statistics_of, value_of,
-                        problem.out, place);
+    const int sequence = Variant::kHasParts ? problem.batch.sequence_of(place.batch, place.row) : 0;
+    const float factor = Variant::complete(problem.features, sequence, place.head, joint);
+    const auto weight_of = [&](float max) { return tile::Math::exp(max - joint_max); };
+    write_joined<kType>(weight_of, factor, parameters.splits, problem.value_dim, statistics_of,
+                        value_of, problem.out, place);
     if (ptx::lane() == 0) {
       write_statistics(problem, place, joint);
     }
@@ -107,7 +112,7 @@ TILEWISE_INLINE void merge_parts(const MergeParameters<kCapacity>& parameters) {
     };
     const Statistics joint = join_statistics<Math>(parameters.count, statistics_of);
     const auto weight_of = [&](Scalar max) { return joint.weight(max); };
-    write_joined<kType>(weight_of, parameters.count, problem.value_dim, statistics_of, value_of,
+    write_joined<kType>(weight_of, 1, parameters.count, problem.value_dim, statistics_of, value_of,
                         problem.result.out, place);
     if (ptx::lane() == 0) {
       *problem.result.lse.at<Scalar>(place.batch, place.head, place.row) = joint.lse();

@@ -1,6 +1,7 @@
 // What the host passes to each kernel.
 #pragma once
 
+#include "cuda/kernels/quantize_parameters.hpp"
 #include "cuda/kernels/schedule.hpp"
 #include "cuda/kernels/shares.hpp"
 
@@ -28,11 +29,22 @@ struct ForwardParameters {
   Schedule schedule;
   core::u32* claimed_items = nullptr;  // starts at 0; null deals the items out in a fixed order
   SplitResults splits;
+  BlockScales block_scales;
   Routes routes;  // from here on, only with pages
   ShareSchedule shares;
   PartialRows partials;
   // The decode kernel of the same call has waited for the inputs, and this one may overlap it.
   bool follows_decode = false;
+  const int* idle_teams = nullptr;  // as the decode kernel has decided, if it does
+};
+
+// Shared prefixes keep the tensor cores busy, and the rest of a decode step keeps memory busy. So
+// the two kernels run side by side, on as many multiprocessors as each has work for.
+struct Division {
+  ShareSchedule prefixes;
+  int prefix_step_keys = 0;
+  float prefix_step_cost = 0;        // in decode steps on all the workers of a multiprocessor
+  int* idle_prefix_teams = nullptr;  // null if the kernels run in turn
 };
 
 struct DecodeParameters {
@@ -42,6 +54,7 @@ struct DecodeParameters {
   PartialRows partials;
   int group_size = 1;
   core::u32* claimed_items = nullptr;  // the forward kernel's, to be set to 0
+  Division division;
 };
 
 struct JoinSchedule {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/backward_parameters.hpp"
+#include "cuda/tile/slices.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/store.cuh"
 
@@ -9,28 +10,33 @@ namespace tilewise::kernels {
 
 using core::Element;
 using core::i64;
-using core::u16;
 
 inline constexpr int kLanesPerQuery = 8;
 
 // This lane's share of sum(a * b) over one row.
 template <Element kType, bool kVectors, int kColumns>
-TILEWISE_INLINE float partial_dot(const u16* a, i64 a_stride, const u16* b, i64 b_stride,
-                                  int columns) {
-  constexpr int kWidth = kVectors ? 8 : 1;
+TILEWISE_INLINE float partial_dot(const tile::Stored<kType>* a, i64 a_stride,
+                                  const tile::Stored<kType>* b, i64 b_stride, int columns) {
+  constexpr int kWidth = kVectors ? 16 / core::size_of(kType) : 1;
   float sum = 0;
-#pragma unroll
+#pragma unroll 8
   for (int pass = 0; pass < kColumns; pass += kLanesPerQuery * kWidth) {
     const int column = pass + ptx::lane() % kLanesPerQuery * kWidth;
     if constexpr (kVectors) {
       const uint4 zeros = {};
       const uint4 x = column < columns ? __ldg(reinterpret_cast<const uint4*>(a + column)) : zeros;
       const uint4 y = column < columns ? __ldg(reinterpret_cast<const uint4*>(b + column)) : zeros;
-      const core::u32 pairs[4][2] = {{x.x, y.x}, {x.y, y.y}, {x.z, y.z}, {x.w, y.w}};
+      const core::u32 words[4][2] = {{x.x, y.x}, {x.y, y.y}, {x.z, y.z}, {x.w, y.w}};
 #pragma unroll
-      for (int index = 0; index < 8; ++index) {
-        sum = fmaf(tile::widen_half_of<kType>(pairs[index / 2][0], index % 2),
-                   tile::widen_half_of<kType>(pairs[index / 2][1], index % 2), sum);
+      for (int index = 0; index < kWidth; ++index) {
+        const auto element = [&](int side) {
+          if constexpr (kType == Element::Float32) {
+            return __uint_as_float(words[index][side]);
+          } else {
+            return tile::widen_half_of<kType>(words[index / 2][side], index % 2);
+          }
+        };
+        sum = fmaf(element(0), element(1), sum);
       }
     } else if (column < columns) {
       sum = fmaf(tile::widen<kType>(a[column * a_stride]), tile::widen<kType>(b[column * b_stride]),
@@ -53,9 +59,11 @@ TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const
     if (state.sum != 0) {
       const bool is_huge = tile::is_huge(state.max);
       const bool one_hot = is_huge && state.sum == 1;
-      values[kOffset] =
-          one_hot ? kOneHotOffset : (is_huge ? 0 : state.max * tile::kLog2E) + log2f(state.sum);
-      values[kExact] = is_huge ? state.max : 0;
+      const float offset = ptx::kFullPrecision
+                               ? __fdiv_rn(1, state.sum)
+                               : (is_huge ? 0 : state.max * tile::kLog2E) + log2f(state.sum);
+      values[kOffset] = one_hot ? kOneHotOffset : offset;
+      values[kExact] = is_huge || ptx::kFullPrecision ? state.max : 0;
       values[kDelta] = (one_hot ? 0 : dot) -
                        (d_lse.data == nullptr ? 0 : *d_lse.at<float>(work.batch, work.head, row));
     }
@@ -100,14 +108,15 @@ TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
     const int row = work.sequence.q_start + work.first_row + place;
     const bool exists = place < tiles.rows && work.first_row + place < work.rows;
     sums[pass] = partial_dot<kType, kVectors, kValueDim>(
-        problem.out.at<u16>(work.batch, work.head, row), problem.out.column_stride,
-        d_out.at<u16>(work.batch, work.head, row), d_out.column_stride,
+        problem.out.at<tile::Stored<kType>>(work.batch, work.head, row), problem.out.column_stride,
+        d_out.at<tile::Stored<kType>>(work.batch, work.head, row), d_out.column_stride,
         exists ? problem.value_dim : 0);
   }
-  if (tiles.dq_sums != nullptr) {
+#pragma unroll 1
+  for (int slice = thread / 32; slice < tiles.slices; slice += kQueryTileWarps) {
 #pragma unroll
     for (int index = 0; index < QueryTiles::kSliceFloats / 4; index += ptx::kWarpThreads) {
-      reinterpret_cast<float4*>(tiles.slice_of(tile, thread / 32))[index + ptx::lane()] = {};
+      reinterpret_cast<float4*>(tiles.slice_of(tile, slice))[index + ptx::lane()] = {};
     }
   }
   float dot = 0;
@@ -123,10 +132,10 @@ TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
   }
 }
 
-// Scales and rounds the sums that the key-major pass left; see BackwardConsumer::start_dq.
+// Scales and rounds the sums that the key-major pass left.
 template <Element kType, bool kVectors>
 TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
-  __shared__ __align__(128) core::u8 scratch[QueryTiles::kSlices][512];
+  __shared__ __align__(128) core::u8 scratch[kQueryTileWarps][512];
   const core::AttentionProblem& problem = parameters.problem.forward;
   const core::Strided& dq = parameters.problem.dq;
   const QueryTiles& tiles = parameters.tiles;
@@ -139,21 +148,27 @@ TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
     return;
   }
   const i64 tile = tiles.first_of(problem, work, work.head) + work.first_row / tiles.rows;
-  const int slice = ptx::warp();
-  const int first_column = slice * tile::kWarpRows / tiles.rows * tile::kPanelColumns;
+  const int warp = ptx::warp();
+#pragma unroll 1
+  for (int slice = warp; slice < tiles.slices; slice += kQueryTileWarps) {
+    const int first_column = slice * tile::kWarpRows / tiles.rows * tile::kPanelColumns;
 
-  tile::Accumulator<tile::kPanelColumns> sums;
-  tile::load_slice(sums, tiles.slice_of(tile, slice));
-  const int first_place = slice * tile::kWarpRows % tiles.rows + tile::fragment_row(ptx::lane(), 0);
-  const float* offsets = tiles.arrays_of(tile) + kOffset * tiles.rows + first_place;
-  sums.scale_rows({problem.scale.narrow, problem.scale.narrow});
-  sums.clear_rows({sees_nothing(offsets[0]), sees_nothing(offsets[8])});
+    tile::Accumulator<tile::kPanelColumns> sums;
+    tile::load_slice(sums, tiles.slice_of(tile, slice));
+    const int first_place =
+        slice * tile::kWarpRows % tiles.rows + tile::fragment_row(ptx::lane(), 0);
+    const float* offsets = tiles.arrays_of(tile) + kOffset * tiles.rows + first_place;
+    sums.scale_rows({problem.scale.narrow, problem.scale.narrow});
+    sums.clear_rows({sees_nothing(offsets[0]), sees_nothing(offsets[8])});
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int query = work.first_row + first_place + 8 * half;
-    tile::store_row<kType, kVectors, sizeof(scratch[0])>(
-        sums, half, dq.at<u16>(work.batch, work.head, work.sequence.q_start + query, first_column),
-        query < work.rows ? problem.head_dim - first_column : 0, dq.column_stride, scratch[slice]);
+    for (int half = 0; half < 2; ++half) {
+      const int query = work.first_row + first_place + 8 * half;
+      tile::store_row<kType, kVectors, sizeof(scratch[0])>(
+          sums, half,
+          dq.at<tile::Stored<kType>>(work.batch, work.head, work.sequence.q_start + query,
+                                     first_column),
+          query < work.rows ? problem.head_dim - first_column : 0, dq.column_stride, scratch[warp]);
+    }
   }
 }
 

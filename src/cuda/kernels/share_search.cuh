@@ -2,8 +2,7 @@
 // when the kernel runs, so no kernel or copy is spent on planning.
 #pragma once
 
-#include "cuda/kernels/shares.hpp"
-#include "cuda/ptx/warp.cuh"
+#include "cuda/kernels/rows.cuh"
 
 namespace tilewise::kernels {
 
@@ -65,6 +64,34 @@ TILEWISE_INLINE void for_each_part_of_team(const core::AttentionProblem& problem
     }
     candidates = {candidates.end, candidates.end + min(ptx::kWarpThreads, jobs - candidates.end)};
   } while (candidates.size() > 0 && start < share.end());
+}
+
+// Gives the decode kernel's idle teams, and tells the forward kernel its own.
+template <int kStepKeys>
+TILEWISE_INLINE int divide_multiprocessors(const DecodeParameters& parameters,
+                                           const ShareSchedule& decode) {
+  const core::AttentionProblem& problem = parameters.problem;
+  const Division& division = parameters.division;
+  const ShareSchedule prefixes = {.route = Route::Shares,
+                                  .takes_prefixes = true,
+                                  .tile_queries = division.prefixes.tile_queries};
+  float own = 0;
+  float shared = 0;
+#pragma unroll 2
+  for (int index = ptx::lane(); index < problem.batch.sequences; index += ptx::kWarpThreads) {
+    own += static_cast<float>(decode.job(problem, parameters.routes, index, kStepKeys).cost());
+    shared += static_cast<float>(
+        prefixes.job(problem, parameters.routes, index, division.prefix_step_keys).cost());
+  }
+  own = warp_sum(own);
+  shared = warp_sum(shared) * division.prefix_step_cost;
+  const int teams = division.prefixes.teams;
+  const int busy =
+      shared == 0 ? 0 : min(static_cast<int>(teams * shared / (own + shared)) + 1, teams - 1);
+  if (blockIdx.x == 0) {
+    *division.idle_prefix_teams = teams - busy;
+  }
+  return min(core::ceil_div(busy * decode.teams, teams), decode.teams - 1);
 }
 
 // Tells the kernel that joins them where a tile's parts will be.

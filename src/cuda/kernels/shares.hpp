@@ -17,12 +17,15 @@ enum class Route : core::u8 {
 struct Routes {
   int decode_queries = 0;  // the most that each of the first two routes takes
   int shares_queries = 0;
-  int prefix_unit = 1;  // a shared prefix is cut down to a multiple of this many keys
+  int prefix_unit = 1;      // a shared prefix is cut down to a multiple of this many keys
+  int fewest_cut_keys = 0;  // a shorter prefill is not worth cutting beside the rest of the batch
 
   [[nodiscard]] TILEWISE_INLINE Route of(const core::Sequence& sequence) const {
-    return sequence.queries <= decode_queries   ? Route::Decode
-           : sequence.queries <= shares_queries ? Route::Shares
-                                                : Route::Tiles;
+    const bool is_cut = sequence.queries <= shares_queries &&
+                        (sequence.queries <= 1 || sequence.keys >= fewest_cut_keys);
+    return sequence.queries <= decode_queries ? Route::Decode
+           : is_cut                           ? Route::Shares
+                                              : Route::Tiles;
   }
 
   [[nodiscard]] TILEWISE_INLINE int shared_keys(const core::AttentionProblem& problem, int index,
@@ -97,6 +100,7 @@ struct ShareSchedule {
   int fewest_steps = 1;  // in a share
   int tile_queries = 1;
   int first_slot = 0;
+  int idle_teams = 0;  // they leave their multiprocessors to the other kernel
 
   [[nodiscard]] TILEWISE_INLINE int slots() const { return 2 * teams * tile_queries; }
 
@@ -139,8 +143,8 @@ struct ShareSchedule {
   }
 
   [[nodiscard]] TILEWISE_INLINE Share share(int team, core::i64 total_cost) const {
-    const core::i64 size =
-        core::greater<core::i64>(core::ceil_div<core::i64>(total_cost, teams), fewest_steps);
+    const auto size = core::greater<core::i64>(
+        core::ceil_div<core::i64>(total_cost, teams - idle_teams), fewest_steps);
     return {team * size, size};
   }
 

@@ -10,7 +10,6 @@ namespace tilewise::cuda {
 namespace {
 
 using kernels::QueryTiles;
-using kernels::sm90::BackwardConfig;
 
 // Bulk additions are fastest on whole cache lines, and the caller's workspace need not start on
 // one.
@@ -24,7 +23,7 @@ std::uint64_t addresses_of(const core::BackwardProblem& problem) {
       forward.features);
 }
 
-void encode_maps(const BackwardConfig& config, kernels::BackwardParameters& into) {
+void encode_maps(const kernels::BackwardShape& config, kernels::BackwardParameters& into) {
   const core::AttentionProblem& problem = into.problem.forward;
   const auto encode = [&](kernels::TensorMap& map, kernels::TensorMap& value_map, bool of_keys,
                           int tile_rows) {
@@ -73,15 +72,13 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
   for (const BackwardPass& pass : choice.passes) {
     state->passes.push_back(&loaded_kernel(gpu, pass.kernel));
   }
-  if (choice.adds_dq) {
+  if (choice.dq_slices > 0) {
     state->finish_dq = &loaded_kernel(gpu, finish_dq_entry(problem.dq.type, choice.stores_vectors));
   }
   const PartGradients& parts = state->parts.emplace(problem, choice.part_gradients, gpu);
 
   const std::size_t tile_floats = choice.query_tiles.items() * sizeof(float);
-  state->arrays_offset =
-      kLineBytes +
-      (choice.adds_dq ? tile_floats * QueryTiles::kSlices * QueryTiles::kSliceFloats : 0);
+  state->arrays_offset = kLineBytes + tile_floats * choice.dq_slices * QueryTiles::kSliceFloats;
   state->parts_offset =
       state->arrays_offset + tile_floats * kernels::kQueryArrays * choice.query_tile_rows;
   state->workspace_bytes = state->parts_offset + parts.workspace_bytes() + kLineBytes;
@@ -110,9 +107,9 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
       .problem = problem,
       .schedule = choice.query_tiles,
       .tiles = {.arrays = reinterpret_cast<float*>(workspace + state.arrays_offset),
-                .dq_sums =
-                    choice.adds_dq ? reinterpret_cast<float*>(workspace + kLineBytes) : nullptr,
+                .dq_sums = reinterpret_cast<float*>(workspace + kLineBytes),
                 .rows = choice.query_tile_rows,
+                .slices = choice.dq_slices,
                 .per_strip = choice.query_tiles.tiles_per_strip},
       .counters = reinterpret_cast<core::u32*>(workspace),
       .sink_shares = targets.of_extra_logit};
@@ -127,11 +124,11 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
     parameters.claimed_items = grid.claims_work ? queries.counters + index : nullptr;
     parameters.tiles = queries.tiles;
     parameters.targets = targets.of_passes;
-    if (kernel.config.granule == tile::kByTma) {
-      encode_maps(kernel.config, parameters);
+    if (kernel.shape().granule == tile::kByTma) {
+      encode_maps(kernel.shape(), parameters);
     }
     state.passes[index]->launch({.blocks = grid.blocks,
-                                 .threads = BackwardConfig::kThreads,
+                                 .threads = kernel.threads(),
                                  .stream = execution.stream,
                                  .overlaps_previous = true},
                                 &parameters);

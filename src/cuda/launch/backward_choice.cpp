@@ -1,8 +1,8 @@
 #include "cuda/launch/backward_choice.hpp"
 
 #include <algorithm>
-#include <optional>
 
+#include "cuda/launch/backward_tiles.hpp"
 #include "cuda/launch/row_map.hpp"
 
 namespace tilewise::cuda {
@@ -10,11 +10,9 @@ namespace {
 
 using core::i64;
 using kernels::Side;
-using kernels::sm90::BackwardConfig;
 using tile::GradientPath;
 
-// Of a consumer's 240 registers, those that tiles may take.
-constexpr int kTileRegisters = 208;
+constexpr int kMostQueryTileRows = 128;
 
 bool is_wanted(const core::Strided& gradient) { return gradient.data != nullptr; }
 
@@ -24,8 +22,9 @@ bool sums_over_batches(const core::Strided& gradient, const core::Batch& batch) 
 
 class Planner {
  public:
-  Planner(const core::BackwardProblem& problem, const problem::Overrides& forced)
-      : problem_(problem), forward_(problem.forward), forced_(forced) {
+  Planner(const core::BackwardProblem& problem, const Hardware& hardware,
+          const problem::Overrides& forced)
+      : problem_(problem), forward_(problem.forward), hardware_(hardware), forced_(forced) {
     forward_.features.for_each_enabled([&]<class Part>(const Part&) {
       choice_.part_gradients.emplace_back();
       keeps_scores_ = keeps_scores_ || core::HasScoreGradient<Part, HookMath>;
@@ -45,24 +44,22 @@ class Planner {
                              in_vectors(problem.dv, forward_.value_dim);
   }
 
-  BackwardChoice choose(const Hardware& hardware) && {
-    std::vector<BackwardKernel> kernels;
-    if (const auto fused = fused_kernel()) {
-      kernels = {*fused};
-      choice_.adds_dq = true;
-    } else {
-      kernels = key_major_kernels();
+  BackwardChoice choose() && {
+    std::vector<BackwardKernel> kernels = fused_kernel();
+    const bool adds_dq = !kernels.empty();
+    if (!adds_dq && (wants_keys() || has_part_gradient(Side::Keys))) {
+      kernels = fit(Side::Keys, false);
     }
     choice_.query_tile_rows =
-        kernels.empty() ? BackwardConfig::kRows : kernels.front().config.tile_columns;
-    if (!choice_.adds_dq && (is_wanted(problem_.dq) || has_part_gradient(Side::Queries))) {
-      BackwardKernel kernel = kernel_for(Side::Queries, true, is_wanted(problem_.dq), false);
-      narrow_to_fit(kernel, forced_.find("dq_columns").value_or(128));
-      kernels.push_back(std::move(kernel));
+        kernels.empty() ? kMostQueryTileRows : kernels.front().shape().tile_columns;
+    if (adds_dq) {
+      choice_.dq_slices = choice_.query_tile_rows / tile::kWarpRows *
+                          core::ceil_div(kernels.front().shape().head_dim, tile::kPanelColumns);
+    } else if (is_wanted(problem_.dq) || has_part_gradient(Side::Queries)) {
+      kernels.push_back(fit(Side::Queries, false).front());
     }
     for (BackwardKernel& kernel : kernels) {
-      add_stages(kernel);
-      const Grid grid = grid_for(kernel.config, hardware);
+      const Grid grid = grid_for(kernel);
       if (grid.blocks > 0) {
         choice_.passes.push_back({std::move(kernel), grid});
       }
@@ -96,34 +93,43 @@ class Planner {
     });
   }
 
-  [[nodiscard]] BackwardKernel kernel_for(Side side, bool differentiates, bool writes_rows,
-                                          bool writes_dv) const {
+  [[nodiscard]] bool wants_keys() const { return is_wanted(problem_.dk) || is_wanted(problem_.dv); }
+
+  [[nodiscard]] std::vector<BackwardKernel> fit(Side side, bool adds_dq) const {
     const core::Batch& batch = forward_.batch;
-    BackwardKernel kernel = {
+    const bool key_major = side == Side::Keys;
+    const bool writes_rows = is_wanted(key_major ? problem_.dk : problem_.dq);
+    const bool on_hopper = hardware_.takes_hopper_schedule(forward_);
+    PassRequest request = {
+        hardware_,
+        forced_,
         {.type = forward_.q.type,
          .head_dim = core::round_up(forward_.head_dim, 16),
          .value_dim = core::round_up(forward_.value_dim, 16),
-         .key_major = side == Side::Keys,
-         .differentiates = differentiates,
+         .key_major = key_major,
+         .differentiates = writes_rows || adds_dq || has_part_gradient(side),
          .writes_rows = writes_rows,
-         .writes_dv = writes_dv,
+         .writes_dv = key_major && is_wanted(problem_.dv),
+         .adds_dq = adds_dq,
          .granule = granule_for({{forward_.q, batch.q_rows, forward_.head_dim},
                                  {problem_.d_out, batch.q_rows, forward_.value_dim},
                                  {forward_.k, batch.k_rows, forward_.head_dim},
                                  {forward_.v, batch.k_rows, forward_.value_dim}},
-                                forced_.flag("gather", false)),
+                                !on_hopper || forced_.flag("gather", false)),
          .stores_vectors = choice_.stores_vectors,
-         .scales_first = needs_scaling_first(forward_)},
-        choose_parts(forward_, false, side == Side::Keys)};
+         .scales_first = needs_scaling_first(forward_),
+         .full_precision = needs_full_precision(forward_)},
+        choose_parts(forward_, false, key_major),
+        keeps_scores_};
     for_each_part_gradient(
         problem_, [&](const auto&, const core::Strided& destination, std::size_t index) {
           const PartGradient& gradient = choice_.part_gradients[index];
-          if (differentiates && gradient.from_pass && gradient.side == side) {
-            kernel.parts[index].config.gradient = gradient.path;
-            kernel.parts[index].config.gradient_in_pairs = takes_pairs(gradient.path, destination);
+          if (gradient.from_pass && gradient.side == side) {
+            request.parts[index].config.gradient = gradient.path;
+            request.parts[index].config.gradient_in_pairs = takes_pairs(gradient.path, destination);
           }
         });
-    return kernel;
+    return on_hopper ? sm90::fit_pass(request) : sm80::fit_pass(request);
   }
 
   [[nodiscard]] bool takes_pairs(GradientPath path, const core::Strided& destination) const {
@@ -134,90 +140,33 @@ class Planner {
     return pairs_align && !forward_.batch.packed() && forward_.batch.k_rows % 2 == 0;
   }
 
-  [[nodiscard]] int registers(const BackwardKernel& kernel) const {
-    const BackwardConfig& config = kernel.config;
-    const int score_tiles = !config.differentiates ? 1 : keeps_scores_ ? 3 : 2;
-    const int sums =
-        (config.writes_rows ? config.head_dim : 0) + (config.writes_dv ? config.value_dim : 0);
-    const int for_parts = 8 * std::min(static_cast<int>(kernel.parts.size()), 3);
-    return (sums + score_tiles * config.tile_columns) / 2 + for_parts;
-  }
-
-  [[nodiscard]] bool fits(const BackwardKernel& kernel) const {
-    return registers(kernel) <= kTileRegisters &&
-           kernel.shared_bytes() <= kernels::sm90::kSharedMemoryBytes;
-  }
-
-  void narrow_to_fit(BackwardKernel& kernel, int most_columns) const {
-    int& columns = kernel.config.tile_columns;
-    columns = std::clamp(most_columns / 16 * 16, 16, 128);
-    while (columns > 16 && !fits(kernel)) {
-      columns -= 16;
-    }
-    // Sequences and their tiles of rows are most often multiples of these.
-    columns = columns >= 64 ? columns / 32 * 32 : columns;
-  }
-
   // Five products in one pass, against seven in two. dQ is then added up in no fixed order.
-  [[nodiscard]] std::optional<BackwardKernel> fused_kernel() const {
-    const bool wants_keys = is_wanted(problem_.dk) || is_wanted(problem_.dv);
-    if (problem_.deterministic || !is_wanted(problem_.dq) || !wants_keys ||
-        has_part_gradient(Side::Queries) || forward_.head_dim > 128) {
-      return std::nullopt;
-    }
-    BackwardKernel kernel =
-        kernel_for(Side::Keys, true, is_wanted(problem_.dk), is_wanted(problem_.dv));
-    kernel.config.adds_dq = true;
-    kernel.config.tile_columns = forward_.head_dim <= 64 ? 128 : 64;
-    // dQ's sums are padded to whole tiles, which short sequences would leave mostly empty.
-    const bool fills_tiles =
-        2 * typical_extent(forward_.batch).queries >= kernel.config.tile_columns;
-    return fits(kernel) && forced_.flag("fused", fills_tiles) ? std::optional(kernel)
-                                                              : std::nullopt;
-  }
-
-  // One pass for dK and dV if both fit in registers, else one each. They share tiles of queries.
-  [[nodiscard]] std::vector<BackwardKernel> key_major_kernels() const {
-    const bool dk = is_wanted(problem_.dk);
-    const bool dv = is_wanted(problem_.dv);
-    const bool differentiates = dk || has_part_gradient(Side::Keys);
-    if (!differentiates && !dv) {
+  [[nodiscard]] std::vector<BackwardKernel> fused_kernel() const {
+    if (problem_.deterministic || !is_wanted(problem_.dq) || !wants_keys() ||
+        has_part_gradient(Side::Queries)) {
       return {};
     }
-    std::vector<BackwardKernel> kernels = {kernel_for(Side::Keys, differentiates, dk, dv)};
-    kernels.front().config.tile_columns = 32;
-    if (dk && dv && !fits(kernels.front())) {
-      kernels = {kernel_for(Side::Keys, true, true, false),
-                 kernel_for(Side::Keys, false, false, true)};
+    std::vector<BackwardKernel> kernels = fit(Side::Keys, true);
+    // dQ's sums are padded to whole tiles, which short sequences would leave mostly empty.
+    if (!kernels.empty() && !forced_.flag("fused", 2 * typical_extent(forward_.batch).queries >=
+                                                       kernels.front().shape().tile_columns)) {
+      kernels.clear();
     }
-    narrow_to_fit(kernels.front(), forced_.find("dk_columns").value_or(128));
-    kernels.back().config.tile_columns = kernels.front().config.tile_columns;
     return kernels;
   }
 
-  // Spends the shared memory that is left, on what hides most latency first.
-  static void add_stages(BackwardKernel& kernel) {
-    BackwardConfig& config = kernel.config;
-    for (int* stages : {&config.column_value_stages, &config.row_stages, &config.row_value_stages,
-                        &config.column_stages, &config.column_value_stages}) {
-      ++*stages;
-      if (kernel.shared_bytes() > kernels::sm90::kSharedMemoryBytes) {
-        --*stages;
-        break;
-      }
-    }
-  }
-
-  [[nodiscard]] Grid grid_for(const BackwardConfig& config, const Hardware& hardware) const {
+  [[nodiscard]] Grid grid_for(const BackwardKernel& kernel) const {
+    const kernels::BackwardShape& config = kernel.shape();
     const Extent extent = typical_extent(forward_.batch);
     const int group = forward_.group_size();
-    const i64 row_bytes = 2LL * (forward_.head_dim + forward_.value_dim);
+    const i64 row_bytes =
+        i64{core::size_of(config.type)} * (forward_.head_dim + forward_.value_dim);
     if (config.key_major) {
       // A group's heads are streamed one after another, so only one need be in L2.
       const i64 bytes = extent.queries * (row_bytes + (config.adds_dq ? 4 * forward_.head_dim : 0));
       return choose_grid(
-          count_items({.head_step = group}, forward_, Side::Keys, BackwardConfig::kRows), forward_,
-          bytes, 1, hardware, forced_);
+          count_items({.head_step = group}, forward_, Side::Keys, kernel.tile_rows()), forward_,
+          bytes, 1, hardware_, forced_);
     }
     kernels::Schedule schedule;
     for_each_part_gradient(
@@ -229,14 +178,15 @@ class Planner {
                 destination.head_stride == 0 ? forward_.heads : 1;
           }
         });
-    return choose_grid(count_items(schedule, forward_, Side::Queries, BackwardConfig::kRows),
-                       forward_, extent.keys * row_bytes, group, hardware, forced_);
+    return choose_grid(count_items(schedule, forward_, Side::Queries, kernel.tile_rows()), forward_,
+                       extent.keys * row_bytes, group, hardware_, forced_);
   }
 
   const core::BackwardProblem& problem_;
   const core::AttentionProblem& forward_;
+  const Hardware& hardware_;
   const problem::Overrides& forced_;
-  bool keeps_scores_ = false;  // a part's derivative needs the scores that it was given
+  bool keeps_scores_ = false;
   BackwardChoice choice_;
 };
 
@@ -244,7 +194,7 @@ class Planner {
 
 BackwardChoice choose_backward(const core::BackwardProblem& problem, const Hardware& hardware,
                                const problem::Overrides& forced) {
-  return Planner(problem, forced).choose(hardware);
+  return Planner(problem, hardware, forced).choose();
 }
 
 }  // namespace tilewise::cuda

@@ -1,12 +1,14 @@
 // Chooses the passes of a backward call and their schedules. Needs no GPU.
 #pragma once
 
+#include "cuda/kernels/sm80/backward_config.hpp"
 #include "cuda/kernels/sm90/backward_config.hpp"
 #include "cuda/launch/planning.hpp"
 
 namespace tilewise::cuda {
 
-using BackwardKernel = KernelChoice<kernels::sm90::BackwardConfig>;
+using BackwardKernel = ScheduledKernel<kernels::BackwardShape, kernels::sm80::BackwardConfig,
+                                       kernels::sm90::BackwardConfig>;
 
 struct BackwardPass {
   BackwardKernel kernel;
@@ -25,7 +27,7 @@ struct BackwardChoice {
   std::vector<PartGradient> part_gradients;  // one for each enabled part, in order
   kernels::Schedule query_tiles;
   int query_tile_rows = 0;
-  bool adds_dq = false;
+  int dq_slices = 0;            // in a tile of queries; none unless the key-major pass adds up dQ
   bool reads_vectors = false;   // of O and dO, when queries are prepared
   bool stores_vectors = false;  // of dQ, dK and dV
 };

@@ -12,11 +12,11 @@ namespace tilewise::cuda {
 namespace {
 
 std::string why_unsupported(const Gpu& gpu) {
-  if (gpu.architecture() == 90) {
+  if (gpu.architecture() >= kOldestArchitecture) {
     return "";
   }
   return gpu.name() + " is an unsupported GPU: its architecture is sm_" +
-         std::to_string(gpu.architecture()) + ", and the kernels need sm_90 (H100 or H200)";
+         std::to_string(gpu.architecture()) + ", and the kernels need sm_80 (A100) or later";
 }
 
 }  // namespace
@@ -27,6 +27,12 @@ const Gpu& supported_gpu(int index) {
     throw Unavailable(reason);
   }
   return gpu;
+}
+
+Hardware hardware_of(const Gpu& gpu) {
+  const Hardware real = {gpu.multiprocessors(), gpu.l2_bytes(), gpu.architecture(),
+                         gpu.architecture(), gpu.shared_bytes_per_block()};
+  return real.as_forced(problem::Overrides::from_environment());
 }
 
 std::vector<DeviceStatus> devices() {

@@ -11,7 +11,8 @@ namespace tilewise::cuda {
 // Throws Unavailable, naming the cause, unless there are kernels for this device.
 const Gpu& supported_gpu(int index);
 
-inline Hardware hardware_of(const Gpu& gpu) { return {gpu.multiprocessors(), gpu.l2_bytes()}; }
+// As TILEWISE_FORCE would have it.
+Hardware hardware_of(const Gpu& gpu);
 
 // Tensors aligned otherwise than the planned ones are planned again, for the same workspace.
 template <class Plan>

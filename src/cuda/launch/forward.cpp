@@ -1,49 +1,65 @@
 #include <cstdint>
+#include <optional>
 
 #include "cuda/backend.hpp"
 #include "cuda/kernels/parameters.hpp"
 #include "cuda/launch/devices.hpp"
 #include "cuda/launch/forward_launch.hpp"
 #include "cuda/launch/loaded_kernels.hpp"
+#include "cuda/launch/quantize.hpp"
 
 namespace tilewise::cuda {
 
 using core::i64;
 
-// The workspace holds the counter of claimed work, then the splits' statistics and outputs.
+// The workspace holds the counter of claimed work, the splits' statistics and outputs, and then
+// the quantised inputs.
 struct ForwardPlan::State {
   const Gpu* gpu = nullptr;
   int device = 0;
-  ForwardChoice choice;
   std::uint64_t addresses = 0;
+  std::optional<Quantization> quantization;
+  ForwardChoice choice;
+  const Kernel* quantize = nullptr;
   const Kernel* forward = nullptr;
   const Kernel* combine = nullptr;  // null without splits
   i64 rows = 0;
-  std::size_t workspace_bytes = 0;
+  std::size_t forward_bytes = 0;
 };
 
 ForwardPlan::ForwardPlan(const core::AttentionProblem& problem, int device) {
-  auto state = std::make_shared<State>();
   const Gpu& gpu = supported_gpu(device);
-  state->gpu = &gpu;
-  state->device = device;
-  state->choice = choose_forward(problem, hardware_of(gpu), problem::Overrides::from_environment());
-  state->addresses = forward_addresses(problem);
+  const Hardware hardware = hardware_of(gpu);
+  hardware.check_products(problem);
+  const auto quantization = problem.quantizes ? std::optional(Quantization(problem)) : std::nullopt;
+  auto state = std::make_shared<State>(State{
+      .gpu = &gpu,
+      .device = device,
+      .addresses = forward_addresses(problem),
+      .quantization = quantization,
+      .choice =
+          choose_forward(quantization ? quantized(quantization->parameters(problem)) : problem,
+                         hardware, problem::Overrides::from_environment())});
+  if (quantization) {
+    state->quantize = &loaded_kernel(gpu, quantize_entry(quantization->config()));
+  }
   const ForwardKernel& kernel = state->choice.kernel;
   state->forward = &loaded_kernel(gpu, kernel);
 
-  const int batches = problem.batch.slabs();
-  state->rows = i64{batches} * problem.heads * problem.batch.q_rows;
-  state->workspace_bytes = state->choice.grid.claims_work ? kCounterBytes : 0;
+  state->rows = i64{problem.batch.slabs()} * problem.heads * problem.batch.q_rows;
+  state->forward_bytes = state->choice.grid.claims_work ? kCounterBytes : 0;
   if (const int splits = state->choice.grid.schedule.splits; splits > 1) {
     state->combine = &loaded_kernel(gpu, combine_entry(kernel));
-    state->workspace_bytes =
+    state->forward_bytes =
         kCounterBytes + state->rows * splits * (2 + problem.value_dim) * sizeof(float);
   }
   state_ = std::move(state);
 }
 
-std::size_t ForwardPlan::workspace_bytes() const { return state_->workspace_bytes; }
+std::size_t ForwardPlan::workspace_bytes() const {
+  return state_->forward_bytes +
+         (state_->quantization ? state_->quantization->workspace_bytes() : 0);
+}
 
 void ForwardPlan::run(const core::AttentionProblem& problem, const Execution& execution) const {
   const std::shared_ptr<const State> chosen =
@@ -52,12 +68,22 @@ void ForwardPlan::run(const core::AttentionProblem& problem, const Execution& ex
           : within_workspace(ForwardPlan(problem, state_->device), execution).state_;
   const State& state = *chosen;
   const Grid& grid = state.choice.grid;
+  auto* workspace = static_cast<std::byte*>(execution.workspace);
   const ContextScope context(*state.gpu);
   kernels::ForwardParameters parameters = {};
   parameters.problem = problem;
+  if (const auto& quantization = state.quantization) {
+    const kernels::QuantizeParameters inputs =
+        quantization->parameters(problem, workspace + state.forward_bytes);
+    state.quantize->launch({.blocks = quantization->blocks(),
+                            .threads = static_cast<unsigned>(quantization->config().threads()),
+                            .stream = execution.stream},
+                           &inputs);
+    parameters.problem = quantized(inputs);
+    parameters.block_scales = inputs.scales;
+  }
   if (state.combine != nullptr) {
-    auto* statistics =
-        reinterpret_cast<float*>(static_cast<std::byte*>(execution.workspace) + kCounterBytes);
+    auto* statistics = reinterpret_cast<float*>(workspace + kCounterBytes);
     parameters.splits = {.outputs = statistics + 2 * state.rows * grid.schedule.splits,
                          .statistics = statistics};
   }

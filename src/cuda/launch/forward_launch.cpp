@@ -21,14 +21,17 @@ void encode_maps(const kernels::sm90::ForwardConfig& config, kernels::ForwardPar
 }  // namespace
 
 std::uint64_t forward_addresses(const core::AttentionProblem& problem) {
-  return address_signature({&problem.q, &problem.k, &problem.v, &problem.out}, problem.features);
+  return 2 * address_signature({&problem.q, &problem.k, &problem.v, &problem.out},
+                               problem.features) +
+         static_cast<int>(problem.pages.enabled() && problem.values_lie_in_keys());
 }
 
 void launch_forward(const Kernel& kernel, const ForwardChoice& choice,
                     kernels::ForwardParameters& parameters, const Execution& execution) {
-  const kernels::sm90::ForwardConfig& config = choice.kernel.config;
   parameters.schedule = choice.grid.schedule;
-  encode_maps(config, parameters);
+  if (const auto* config = choice.kernel.on_hopper()) {
+    encode_maps(*config, parameters);
+  }
   if (choice.grid.claims_work) {
     parameters.claimed_items = static_cast<core::u32*>(execution.workspace);
   }
@@ -37,9 +40,9 @@ void launch_forward(const Kernel& kernel, const ForwardChoice& choice,
     fill_words(parameters.claimed_items, 0, 1, execution.stream);
   }
   kernel.launch({.blocks = choice.grid.blocks,
-                 .threads = static_cast<unsigned>(config.threads()),
+                 .threads = choice.kernel.threads(),
                  .stream = execution.stream,
-                 .overlaps_previous = config.paged && !clears_counter},
+                 .overlaps_previous = choice.kernel.shape().paged && !clears_counter},
                 &parameters);
 }
 

@@ -7,6 +7,7 @@
 
 #include "cuda/backend.hpp"
 #include "cuda/kernels/parameters.hpp"
+#include "cuda/launch/devices.hpp"
 
 namespace tilewise::cuda {
 namespace {
@@ -17,23 +18,25 @@ struct Slot {
   std::optional<Kernel> kernel;
 };
 
-Slot& slot_for(const Gpu& gpu, const std::string& name) {
+Slot& slot_for(const Gpu& gpu, int instructions, const std::string& name) {
   static std::mutex mutex;
-  static std::map<const Gpu*, std::map<std::string, Slot>> slots;
+  static std::map<std::pair<const Gpu*, int>, std::map<std::string, Slot>> slots;
   const std::scoped_lock lock(mutex);
-  return slots[&gpu][name];
+  return slots[{&gpu, instructions}][name];
 }
 
 }  // namespace
 
 const Kernel& loaded_kernel(const Gpu& gpu, const std::string& name, int shared_bytes,
-                            const std::function<jit::Program()>& make_program) {
-  Slot& slot = slot_for(gpu, name);
+                            const std::function<Entry()>& make_entry) {
+  const Hardware hardware = hardware_of(gpu);
+  Slot& slot = slot_for(gpu, hardware.instructions, name);
   const std::scoped_lock lock(slot.mutex);
   if (!slot.kernel) {
-    const jit::Binary binary = compiler().build(make_program());
+    const jit::Binary binary = compiler().build(program_of(make_entry(), hardware));
     const ContextScope context(gpu);
-    slot.kernel.emplace(gpu, binary.cubin, name.c_str(), shared_bytes);
+    slot.kernel.emplace(gpu, binary.cubin, name.c_str(), shared_bytes,
+                        hardware.instructions >= kHopper);
   }
   return *slot.kernel;
 }

@@ -10,12 +10,12 @@
 namespace tilewise::cuda {
 
 const Kernel& loaded_kernel(const Gpu& gpu, const std::string& name, int shared_bytes,
-                            const std::function<jit::Program()>& make_program);
+                            const std::function<Entry()>& make_entry);
 
 template <class Description>
 const Kernel& loaded_kernel(const Gpu& gpu, const Description& description) {
   return loaded_kernel(gpu, name_of(description), description.shared_bytes(),
-                       [&] { return program_of(description); });
+                       [&] { return entry_of(description); });
 }
 
 // A grid for the kernels that give each row a warp.

@@ -91,6 +91,11 @@ void PagedPlan::run(core::AttentionProblem problem, const Execution& execution) 
   const kernels::PartialRows partials =
       state.workspace.within(execution.workspace, choice.partials);
 
+  kernels::Division division = choice.division;
+  if (division.prefixes.teams > 0) {
+    division.idle_prefix_teams = static_cast<int*>(execution.workspace) + 1;  // beside the counter
+  }
+
   const ContextScope context(*state.gpu);
   if (choice.decode) {
     const kernels::DecodeParameters parameters = {
@@ -99,7 +104,8 @@ void PagedPlan::run(core::AttentionProblem problem, const Execution& execution) 
         choice.decode_shares,
         partials,
         problem.group_size(),
-        choice.forward ? static_cast<core::u32*>(execution.workspace) : nullptr};
+        choice.forward ? static_cast<core::u32*>(execution.workspace) : nullptr,
+        division};
     state.decode->launch({.blocks = choice.decode_blocks,
                           .threads = static_cast<unsigned>(choice.decode->config.threads()),
                           .stream = execution.stream,
@@ -113,6 +119,7 @@ void PagedPlan::run(core::AttentionProblem problem, const Execution& execution) 
     parameters.shares = choice.forward_shares;
     parameters.partials = partials;
     parameters.follows_decode = choice.decode.has_value();
+    parameters.idle_teams = division.idle_prefix_teams;
     launch_forward(*state.forward, *choice.forward, parameters, execution);
   }
   if (state.join != nullptr) {

@@ -19,6 +19,7 @@ struct PagedChoice {
   unsigned decode_blocks = 0;
   std::optional<ForwardChoice> forward;
   kernels::ShareSchedule forward_shares;
+  kernels::Division division;     // it has no teams if the two kernels run in turn
   kernels::PartialRows partials;  // only its sizes; it has no slots if nothing is to be joined
   bool joins_by_team = false;     // in a large batch, few sequences are cut
   kernels::JoinSchedule join;

@@ -29,6 +29,12 @@ tile::PartConfig operand_config(const core::Strided& operand, const core::Batch&
 
 }  // namespace
 
+bool is_heavy(const std::vector<PartChoice>& parts) {
+  return parts.size() > 3 || std::ranges::any_of(parts, [](const PartChoice& part) {
+           return part.config.operand == tile::OperandPath::Direct;
+         });
+}
+
 std::vector<PartChoice> choose_parts(const core::AttentionProblem& problem, bool packs_heads,
                                      bool transposed) {
   std::vector<PartChoice> parts;
@@ -60,8 +66,13 @@ bool is_uneven(const core::AttentionProblem& problem) {
          std::min(problem.band.left, problem.band.right) < std::max(batch.q_rows, batch.k_rows);
 }
 
+bool needs_full_precision(const core::AttentionProblem& problem) {
+  return problem.q.type == core::Element::Float32 && !problem.allows_tf32;
+}
+
 bool needs_scaling_first(const core::AttentionProblem& problem) {
-  return problem.scale.wide < 0x1p-60 || problem.scale.wide > 0x1p60;
+  return needs_full_precision(problem) || problem.scale.wide < 0x1p-60 ||
+         problem.scale.wide > 0x1p60;
 }
 
 kernels::Schedule count_items(kernels::Schedule schedule, const core::AttentionProblem& problem,
@@ -93,6 +104,9 @@ Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& probl
     const i64 in_l2 = std::max<i64>(hardware.l2_bytes / 3 / bytes, 1) * sharing_strips;
     schedule.section_strips =
         std::clamp<i64>(forced.find("section").value_or(in_l2), 1, schedule.strips);
+  }
+  if (!hardware.takes_hopper_schedule(problem)) {
+    return {schedule, schedule.items(), false};
   }
   const unsigned blocks = std::min<unsigned>(schedule.items(), hardware.multiprocessors);
   return {schedule, blocks, uneven && schedule.items() > blocks};

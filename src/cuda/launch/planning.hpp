@@ -3,18 +3,14 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <variant>
 #include <vector>
 
 #include "cuda/kernels/schedule.hpp"
+#include "cuda/launch/hardware.hpp"
 #include "cuda/tile/part_config.hpp"
-#include "problem/overrides.hpp"
 
 namespace tilewise::cuda {
-
-struct Hardware {
-  int multiprocessors = 0;
-  core::i64 l2_bytes = 0;
-};
 
 // Lets the host ask which hooks a part has.
 struct HookMath {
@@ -27,6 +23,9 @@ struct PartChoice {
   tile::PartConfig config;
   bool acts_on_whole_rows = false;  // and so matters when splits are joined
 };
+
+// Whether the variant needs so many registers, and so long to compile, that tiles must be narrow.
+bool is_heavy(const std::vector<PartChoice>& parts);
 
 // One for each enabled part, in order.
 std::vector<PartChoice> choose_parts(const core::AttentionProblem& problem, bool packs_heads,
@@ -41,10 +40,48 @@ struct KernelChoice {
   [[nodiscard]] int shared_bytes() const {
     int operand_bytes = 0;
     for (const PartChoice& part : parts) {
-      operand_bytes += part.config.bytes_per_warp(config.tile_columns);
+      operand_bytes += part.config.bytes_per_warp(config.score_columns());
     }
     return config.shared_bytes(operand_bytes);
   }
+};
+
+// A kernel of either schedule. Both configurations extend Shape.
+template <class Shape, class Sm80Config, class Sm90Config>
+class ScheduledKernel {
+ public:
+  template <class Config>
+  explicit ScheduledKernel(KernelChoice<Config> choice) : choice_(std::move(choice)) {}
+
+  template <class Visitor>
+  [[nodiscard]] decltype(auto) visit(const Visitor& visitor) const {
+    return std::visit(visitor, choice_);
+  }
+
+  [[nodiscard]] const Shape& shape() const {
+    return visit([](const auto& choice) -> const Shape& { return choice.config; });
+  }
+  [[nodiscard]] const std::vector<PartChoice>& parts() const {
+    return visit([](const auto& choice) -> const std::vector<PartChoice>& { return choice.parts; });
+  }
+  [[nodiscard]] int tile_rows() const {
+    return visit([](const auto& choice) { return choice.config.tile_rows(); });
+  }
+  [[nodiscard]] unsigned threads() const {
+    return visit([](const auto& choice) { return choice.config.threads(); });
+  }
+  [[nodiscard]] int shared_bytes() const {
+    return visit([](const auto& choice) { return choice.shared_bytes(); });
+  }
+
+  // Null for the other schedule.
+  [[nodiscard]] const Sm90Config* on_hopper() const {
+    const auto* choice = std::get_if<KernelChoice<Sm90Config>>(&choice_);
+    return choice != nullptr ? &choice->config : nullptr;
+  }
+
+ private:
+  std::variant<KernelChoice<Sm80Config>, KernelChoice<Sm90Config>> choice_;
 };
 
 // One sequence, or the average one of a packed batch.
@@ -58,7 +95,10 @@ Extent typical_extent(const core::Batch& batch);
 // Whether tiles may differ in cost, and some scores may never be visited.
 bool is_uneven(const core::AttentionProblem& problem);
 
-// A scale that is not a usual one cannot be folded into exp2.
+// Results must be as accurate as FP32.
+bool needs_full_precision(const core::AttentionProblem& problem);
+
+// Such results, or a scale that is not a usual one, keep it from being folded into exp2.
 bool needs_scaling_first(const core::AttentionProblem& problem);
 
 // Counts the tiles and strips for a schedule whose other fields are set. Throws if they are too
@@ -73,6 +113,7 @@ struct Grid {
 };
 
 // `sharing_strips` neighbouring strips stream the same `streamed_bytes` for a typical sequence.
+// Hopper's schedule has a persistent grid, and the other a block for each item.
 Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& problem,
                  core::i64 streamed_bytes, int sharing_strips, const Hardware& hardware,
                  const problem::Overrides& forced);

@@ -1,20 +1,41 @@
 // Finds the kernels for a kind of call by planning a spread of such calls.
 #include <algorithm>
+#include <charconv>
 #include <map>
 
 #include "cuda/backend.hpp"
 #include "cuda/launch/programs.hpp"
+#include "cuda/launch/quantize.hpp"
 #include "problem/argument.hpp"
 
 namespace tilewise::cuda {
 namespace {
 
-constexpr Hardware kH100 = {.multiprocessors = 132, .l2_bytes = 50 << 20};
+// Takes "sm_80", and Hopper's "sm_90a" too.
+Hardware hardware_named(std::string_view name) {
+  int architecture = 0;
+  const std::string_view digits = name == "sm_90a"          ? "90"
+                                  : name.starts_with("sm_") ? name.substr(3)
+                                                            : "";
+  if (std::from_chars(digits.begin(), digits.end(), architecture).ptr != digits.end() ||
+      architecture < kOldestArchitecture) {
+    problem::fail("architecture is '", name, "'; expected sm_80 or a later one, such as sm_90");
+  }
+  return Hardware::of_architecture(architecture);
+}
+
+bool has_feature(const KernelRequest& request, std::string_view name) {
+  return std::ranges::count(request.features, name) > 0;
+}
 
 // Planning looks at an address only for its alignment.
 core::Strided aligned_tensor(core::Element type, core::i64 row_stride) {
   alignas(16) static char anywhere = 0;
   return {.data = &anywhere, .row_stride = row_stride, .column_stride = 1, .type = type};
+}
+
+core::Element output_type(const KernelRequest& request) {
+  return request.type == core::Element::Float8E4M3 ? core::Element::BFloat16 : request.type;
 }
 
 core::Features features_of(const KernelRequest& request, core::i64 operand_row_stride) {
@@ -25,7 +46,7 @@ core::Features features_of(const KernelRequest& request, core::i64 operand_row_s
     } else if (name == "alibi") {
       features.get<core::Alibi>().slopes = aligned_tensor(core::Element::Float32, 0);
     } else if (name == "bias") {
-      features.get<core::Bias>().operand = aligned_tensor(request.type, operand_row_stride);
+      features.get<core::Bias>().operand = aligned_tensor(output_type(request), operand_row_stride);
     } else if (name == "mask") {
       features.get<core::Mask>().operand = aligned_tensor(core::Element::Bool, operand_row_stride);
     } else if (name == "sinks") {
@@ -35,12 +56,15 @@ core::Features features_of(const KernelRequest& request, core::i64 operand_row_s
     } else if (name == "tree_mask") {
       features.get<core::TreeMask>().operand = aligned_tensor(core::Element::Bool, 0);
     } else if (name == "float8") {
+      if (request.type == core::Element::Float8E4M3) {
+        features.get<core::QueryScale>().scales = aligned_tensor(core::Element::Float32, 0);
+      }
       features.get<core::KeyScale>().scales = features.get<core::ValueScale>().scales =
           aligned_tensor(core::Element::Float32, 0);
-    } else if (name != "backward") {
+    } else if (name != "backward" && name != "tf32" && name != "quantize" && name != "latent") {
       problem::fail("feature '", name,
                     "' is unknown; expected softcap, alibi, bias, mask, sinks, dropout, tree_mask, "
-                    "float8 or backward");
+                    "float8, tf32, quantize, latent or backward");
     }
   }
   return features;
@@ -56,7 +80,14 @@ class Samples {
     problem.value_dim = request.value_dim;
     problem.scale = core::Constant::of(1);
     problem.q = problem.k = aligned_tensor(request.type, request.head_dim);
-    problem.v = problem.out = aligned_tensor(request.type, request.value_dim);
+    problem.v = problem.k;
+    if (!has_feature(request, "latent")) {
+      problem.v.row_stride = request.value_dim;
+      problem.v.batch_stride = 16;  // so that it does not lie in K
+    }
+    problem.out = aligned_tensor(output_type(request), request.value_dim);
+    problem.allows_tf32 = has_feature(request, "tf32");
+    problem.quantizes = has_feature(request, "quantize");
 
     // Each length lies just past or before one of the planner's thresholds.
     vary({1, 1024}, [](auto& each, int sequences) { each.batch.sequences = sequences; });
@@ -107,7 +138,7 @@ std::vector<core::AttentionProblem> paged_problems(const KernelRequest& request)
               each.batch.k_rows = core::kMaxLength;
               each.pages = {{indices_if(1)}, size, 1};
               each.features = features_of(request, 0);
-              if (std::ranges::count(request.features, "float8") > 0) {
+              if (has_feature(request, "float8")) {
                 each.k.type = each.v.type = core::Element::Float8E4M3;
               }
             })
@@ -121,54 +152,63 @@ std::vector<core::AttentionProblem> paged_problems(const KernelRequest& request)
 }
 
 template <class Add>
-void add_paged(const core::AttentionProblem& problem, const problem::Overrides& forced,
-               const Add& add) {
-  const PagedChoice choice = choose_paged(problem, kH100, forced);
+void add_paged(const core::AttentionProblem& problem, const Hardware& hardware,
+               const problem::Overrides& forced, const Add& add) {
+  const PagedChoice choice = choose_paged(problem, hardware, forced);
   if (choice.forward) {
     add(choice.forward->kernel);
   }
   if (choice.decode) {
     add(*choice.decode);
+  }
+  if (choice.partials.slots > 0) {
     add(join_entry(problem));
     // Rotary tables come in FP32 or in the keys' type.
-    for (const core::Element angles : {core::Element::Float32, problem.q.type}) {
-      add(append_entry({problem.q.type, problem.k.type, angles, angles, 8}));
+    for (const core::Element angles : {core::Element::Float32, problem.out.type}) {
+      add(append_entry({problem.out.type, problem.k.type, angles, angles, 8}));
     }
   }
 }
 
 // With the gradients of Q, K and V, in either mode.
 template <class Add>
-void add_backward(const core::AttentionProblem& forward, const problem::Overrides& forced,
-                  const Add& add) {
+void add_backward(const core::AttentionProblem& forward, const Hardware& hardware,
+                  const problem::Overrides& forced, const Add& add) {
   for (const bool deterministic : {false, true}) {
     const BackwardChoice choice = choose_backward(
-        {forward, forward.out, {}, forward.q, forward.k, forward.v, {}, deterministic}, kH100,
+        {forward, forward.out, {}, forward.q, forward.k, forward.v, {}, deterministic}, hardware,
         forced);
     add(prepare_queries_entry(forward, choice.reads_vectors));
     for (const BackwardPass& pass : choice.passes) {
       add(pass.kernel);
     }
-    if (choice.adds_dq) {
+    if (choice.dq_slices > 0) {
       add(finish_dq_entry(forward.q.type, choice.stores_vectors));
     }
   }
 }
 
 template <class Add>
-void add_dense(const KernelRequest& request, const problem::Overrides& forced, const Add& add) {
-  const bool trains = std::ranges::count(request.features, "backward") > 0;
-  for (const core::AttentionProblem& problem : dense_problems(request)) {
-    const ForwardChoice choice = choose_forward(problem, kH100, forced);
+void add_dense(const KernelRequest& request, const Hardware& hardware,
+               const problem::Overrides& forced, const Add& add) {
+  const bool trains = has_feature(request, "backward");
+  for (core::AttentionProblem problem : dense_problems(request)) {
+    hardware.check_products(problem);
+    if (problem.quantizes) {
+      const Quantization quantization(problem);
+      add(quantize_entry(quantization.config()));
+      problem = quantized(quantization.parameters(problem));
+    }
+    const ForwardChoice choice = choose_forward(problem, hardware, forced);
     add(choice.kernel);
     if (choice.grid.schedule.splits > 1) {
       add(combine_entry(choice.kernel));
     }
     if (trains) {
-      add_backward(problem, forced, add);
+      add_backward(problem, hardware, forced, add);
     }
   }
-  add(merge_entry(request.type, kFewMergedParts));
+  add(merge_entry(output_type(request), kFewMergedParts));
   if (trains) {
     add(merge_backward_entry(request.type));
     add(sum_shares_entry());
@@ -179,22 +219,20 @@ void add_dense(const KernelRequest& request, const problem::Overrides& forced, c
 }  // namespace
 
 std::vector<jit::Program> programs_for(const KernelRequest& request) {
-  if (request.architecture != "sm_90" && request.architecture != "sm_90a") {
-    problem::fail("architecture is '", request.architecture, "'; there are kernels only for sm_90");
-  }
+  const auto forced = problem::Overrides::from_environment();
+  const Hardware hardware = hardware_named(request.architecture).as_forced(forced);
   std::map<std::string, jit::Program> named;
   const auto add = [&](const auto& kernel) {
     if (const std::string name = name_of(kernel); !named.contains(name)) {
-      named.emplace(name, program_of(kernel));
+      named.emplace(name, program_of(entry_of(kernel), hardware));
     }
   };
-  const auto forced = problem::Overrides::from_environment();
   if (request.page_size > 0) {
     for (const core::AttentionProblem& problem : paged_problems(request)) {
-      add_paged(problem, forced, add);
+      add_paged(problem, hardware, forced, add);
     }
   } else {
-    add_dense(request, forced, add);
+    add_dense(request, hardware, forced, add);
   }
 
   std::vector<jit::Program> programs;

@@ -1,5 +1,6 @@
 #include "cuda/launch/programs.hpp"
 
+#include <algorithm>
 #include <array>
 #include <type_traits>
 
@@ -10,9 +11,7 @@
 namespace tilewise::cuda {
 namespace {
 
-using kernels::sm90::BackwardConfig;
-using kernels::sm90::ForwardConfig;
-using kernels::sm90::OutputPath;
+using kernels::OutputPath;
 
 // A constant as source text.
 struct Enumerator {
@@ -53,31 +52,36 @@ std::string when(bool applies, const Pieces&... pieces) {
 }
 
 // Binding every field by name fails to compile when one is added and forgotten here.
-std::string source_of(const ForwardConfig& config) {
-  const auto& [type, head_dim, value_dim, warpgroups, tile_columns, stages, q_granule, kv_granule,
-               output, packs_heads, scales_first, q_in_registers, takes_turns, skips_rescale, paged,
-               page_type, piece_rows, takes_tiles, takes_shares] = config;
-  return aggregate("sm90::ForwardConfig", type, head_dim, value_dim, warpgroups, tile_columns,
-                   stages, q_granule, kv_granule,
-                   Enumerator{"sm90::OutputPath", static_cast<int>(output)}, packs_heads,
-                   scales_first, q_in_registers, takes_turns, skips_rescale, paged, page_type,
-                   piece_rows, takes_tiles, takes_shares);
+std::string source_of(const kernels::ForwardShape& shape) {
+  const auto& [type, kv_type, out_type, head_dim, value_dim, tile_columns, q_granule, kv_granule,
+               output, packs_heads, scales_first, full_precision, paged, takes_tiles,
+               takes_shares] = shape;
+  return aggregate("ForwardShape", type, kv_type, out_type, head_dim, value_dim, tile_columns,
+                   q_granule, kv_granule, Enumerator{"OutputPath", static_cast<int>(output)},
+                   packs_heads, scales_first, full_precision, paged, takes_tiles, takes_shares);
+}
+
+std::string source_of(const kernels::BackwardShape& shape) {
+  const auto& [type, head_dim, value_dim, key_major, differentiates, writes_rows, writes_dv,
+               adds_dq, tile_columns, granule, stores_vectors, scales_first, full_precision] =
+      shape;
+  return aggregate("BackwardShape", type, head_dim, value_dim, key_major, differentiates,
+                   writes_rows, writes_dv, adds_dq, tile_columns, granule, stores_vectors,
+                   scales_first, full_precision);
+}
+
+std::string source_of(const kernels::sm80::WarpGrid& grid) {
+  const auto& [row_tiles, groups, parts, rows_stay_global] = grid;
+  return aggregate("sm80::WarpGrid", row_tiles, groups, parts, rows_stay_global);
 }
 
 std::string source_of(const kernels::DecodeConfig& config) {
-  const auto& [type, page_type, head_dim, value_dim, warps, tile_columns, stages, granule,
-               whole_vectors, plain, scales_first] = config;
-  return aggregate("DecodeConfig", type, page_type, head_dim, value_dim, warps, tile_columns,
-                   stages, granule, whole_vectors, plain, scales_first);
-}
-
-std::string source_of(const BackwardConfig& config) {
-  const auto& [type, head_dim, value_dim, key_major, differentiates, writes_rows, writes_dv,
-               adds_dq, tile_columns, row_stages, row_value_stages, column_stages,
-               column_value_stages, granule, stores_vectors, scales_first] = config;
-  return aggregate("sm90::BackwardConfig", type, head_dim, value_dim, key_major, differentiates,
-                   writes_rows, writes_dv, adds_dq, tile_columns, row_stages, row_value_stages,
-                   column_stages, column_value_stages, granule, stores_vectors, scales_first);
+  const auto& [type, query_type, page_type, head_dim, value_dim, warps, tile_columns, stages,
+               granule, whole_vectors, plain, scales_first, is_crew, is_latent,
+               least_shared_bytes] = config;
+  return aggregate("DecodeConfig", type, query_type, page_type, head_dim, value_dim, warps,
+                   tile_columns, stages, granule, whole_vectors, plain, scales_first, is_crew,
+                   is_latent, least_shared_bytes);
 }
 
 std::string source_of(const tile::PartConfig& config) {
@@ -124,77 +128,172 @@ const char* math_for(core::Element type) {
   return type == core::Element::Float64 ? "DoubleMath" : "FloatMath";
 }
 
+template <class Shape>
+std::string precision_name(const Shape& shape) {
+  return join(when(shape.type == core::Element::Float32 && !shape.full_precision, "_tf32"),
+              when(shape.scales_first && !shape.full_precision, "_prescale"));
+}
+
+// What is particular to a schedule: the end of a kernel's name, and how it is instantiated.
+struct ScheduleText {
+  std::string schedule;
+  std::string config;
+};
+
+std::string tiles_name(const kernels::sm80::WarpGrid& grid) {
+  return join("_warps", grid.row_tiles, "x", grid.groups, "x", grid.parts,
+              when(grid.rows_stay_global, "_global"));
+}
+
+std::string schedule_name(const kernels::sm80::ForwardConfig& config) { return tiles_name(config); }
+
+std::string schedule_name(const kernels::sm80::BackwardConfig& config) {
+  return join(tiles_name(config), "_p", config.score_parts, "_s", config.stages);
+}
+
+std::string schedule_name(const kernels::sm90::ForwardConfig& config) {
+  return join("x", config.stages, when(config.piece_rows > 0, "_pieces", config.piece_rows),
+              when(config.chunk_columns > 0, "_chunks", config.chunk_columns),
+              when(config.q_in_registers, "_qreg"), when(config.takes_turns, "_turns"),
+              when(config.skips_rescale, "_skip"));
+}
+
+std::string schedule_name(const kernels::sm90::BackwardConfig& config) {
+  return join("_s", config.row_stages, config.row_value_stages, config.column_stages,
+              config.column_value_stages);
+}
+
+ScheduleText text_of(const kernels::sm80::ForwardConfig& config, const std::string& shape) {
+  return {"sm80", aggregate("sm80::ForwardConfig", shape,
+                            source_of(static_cast<const kernels::sm80::WarpGrid&>(config)))};
+}
+
+ScheduleText text_of(const kernels::sm80::BackwardConfig& config, const std::string& shape) {
+  return {"sm80", aggregate("sm80::BackwardConfig", shape,
+                            source_of(static_cast<const kernels::sm80::WarpGrid&>(config)),
+                            config.score_parts, config.stages)};
+}
+
+ScheduleText text_of(const kernels::sm90::ForwardConfig& config, const std::string& shape) {
+  return {"sm90", aggregate("sm90::ForwardConfig", shape, config.warpgroups, config.stages,
+                            config.piece_rows, config.chunk_columns, config.q_in_registers,
+                            config.takes_turns, config.skips_rescale)};
+}
+
+ScheduleText text_of(const kernels::sm90::BackwardConfig& config, const std::string& shape) {
+  return {"sm90",
+          aggregate("sm90::BackwardConfig", shape, config.row_stages, config.row_value_stages,
+                    config.column_stages, config.column_value_stages)};
+}
+
+template <class Kernel>
+std::string schedule_name_of(const Kernel& kernel) {
+  return kernel.visit([](const auto& choice) { return schedule_name(choice.config); });
+}
+
+template <class Kernel>
+Entry scheduled_entry(const Kernel& kernel, const char* pass, const char* parameters,
+                      std::size_t parameter_bytes) {
+  return kernel.visit([&](const auto& choice) {
+    const auto [schedule, config] = text_of(choice.config, source_of(kernel.shape()));
+    return Entry{name_of(kernel),
+                 join(schedule, "/", pass, ".cuh"),
+                 choice.config.threads(),
+                 parameters,
+                 parameter_bytes,
+                 join(schedule, "::", pass, "<", config, ", ",
+                      variant_source(choice.parts, choice.config.score_columns()), ">"),
+                 choice.config.full_precision};
+  });
+}
+
 }  // namespace
 
-jit::Program program_of(const Entry& entry) {
+jit::Program program_of(const Entry& entry, const Hardware& hardware) {
   const std::string source =
-      join("#include \"cuda/kernels/", entry.header, "\"\n", "using namespace tilewise::core;\n",
+      join("#define TILEWISE_ARCHITECTURE ", hardware.instructions, "\n",
+           "#define TILEWISE_FULL_PRECISION ", entry.full_precision, "\n",
+           "#include \"cuda/kernels/", entry.header, "\"\n", "using namespace tilewise::core;\n",
            "using namespace tilewise::tile;\n", "using namespace tilewise::kernels;\n",
            "static_assert(sizeof(", entry.parameters, ") == ", entry.parameter_bytes, ");\n",
-           "extern \"C\" __global__ void __launch_bounds__(", entry.threads, ", 1)\n", entry.name,
-           "(const __grid_constant__ ", entry.parameters, " parameters) {\n  ", entry.function,
-           "(parameters);\n}\n");
-  return {entry.name, source, device_headers(), "sm_90a"};
+           "extern \"C\" __global__ void __launch_bounds__(", entry.threads, ", ", entry.blocks,
+           ")\n", entry.name, "(const __grid_constant__ ", entry.parameters, " parameters) {\n  ",
+           entry.function, "(parameters);\n}\n");
+  return {entry.name, source, device_headers(),
+          join("sm_", hardware.architecture, when(hardware.architecture == kHopper, "a"))};
 }
 
 std::string name_of(const ForwardKernel& kernel) {
-  const ForwardConfig& config = kernel.config;
-  return join("tilewise_forward_", shape_name(config), "_", config.tile_rows(), "x",
-              config.tile_columns, "x", config.stages,
-              when(config.q_granule != tile::kByTma, "_gatherq", config.q_granule),
-              when(config.kv_granule != tile::kByTma, "_gatherkv", config.kv_granule),
-              when(config.output == OutputPath::Elements, "_scatter"),
-              when(config.output == OutputPath::Splits, "_split"),
-              when(config.packs_heads, "_pack"), when(config.scales_first, "_prescale"),
-              when(config.q_in_registers, "_qreg"), when(config.takes_turns, "_turns"),
-              when(config.skips_rescale, "_skip"), when(config.paged, "_paged", config.piece_rows),
-              when(config.page_type != config.type, "_", word_for(config.page_type)),
-              when(config.takes_shares, "_shares", when(!config.takes_tiles, "_only")),
-              variant_name(kernel.parts));
+  const kernels::ForwardShape& shape = kernel.shape();
+  const int usual_granule = kernel.on_hopper() != nullptr ? tile::kByTma : 16;
+  return join("tilewise_forward_", shape_name(shape), precision_name(shape), "_",
+              kernel.tile_rows(), "x", shape.tile_columns, schedule_name_of(kernel),
+              when(shape.q_granule != usual_granule, "_gatherq", shape.q_granule),
+              when(shape.kv_granule != usual_granule, "_gatherkv", shape.kv_granule),
+              when(shape.out_type != shape.type, "_to_", word_for(shape.out_type)),
+              when(shape.output == OutputPath::Elements, "_scatter"),
+              when(shape.output == OutputPath::Splits, "_split"), when(shape.packs_heads, "_pack"),
+              when(shape.paged, "_paged"),
+              when(shape.kv_type != shape.type, "_", word_for(shape.kv_type)),
+              when(shape.takes_shares, "_shares", when(!shape.takes_tiles, "_only")),
+              variant_name(kernel.parts()));
 }
 
-jit::Program program_of(const ForwardKernel& kernel) {
-  return program_of(Entry{name_of(kernel), "sm90/forward.cuh", kernel.config.threads(),
-                          "ForwardParameters", sizeof(kernels::ForwardParameters),
-                          join("sm90::forward<", source_of(kernel.config), ", ",
-                               variant_source(kernel.parts, kernel.config.tile_columns), ">")});
+Entry entry_of(const ForwardKernel& kernel) {
+  return scheduled_entry(kernel, "forward", "ForwardParameters",
+                         sizeof(kernels::ForwardParameters));
 }
 
 std::string name_of(const DecodeKernel& kernel) {
   const kernels::DecodeConfig& config = kernel.config;
   return join("tilewise_decode_", shape_name(config),
+              when(config.query_type != config.type, "_", word_for(config.query_type)),
               when(config.page_type != config.type, "_", word_for(config.page_type)), "_",
               config.warps, "x", config.tile_columns, "x", config.stages,
+              when(config.is_crew, "_crew"), when(config.is_latent, "_latent"),
               when(config.granule != 16, "_gather", config.granule),
               when(!config.whole_vectors, "_scatter"), when(config.plain, "_plain"),
               when(config.scales_first, "_prescale"), variant_name(kernel.parts));
 }
 
-jit::Program program_of(const DecodeKernel& kernel) {
-  return program_of(Entry{name_of(kernel), "decode.cuh", kernel.config.threads(),
-                          "DecodeParameters", sizeof(kernels::DecodeParameters),
-                          join("decode<", source_of(kernel.config), ", ",
-                               variant_source(kernel.parts, kernel.config.tile_columns), ">")});
+Entry entry_of(const DecodeKernel& kernel) {
+  return {name_of(kernel),
+          "decode.cuh",
+          kernel.config.threads(),
+          "DecodeParameters",
+          sizeof(kernels::DecodeParameters),
+          join("decode<", source_of(kernel.config), ", ",
+               variant_source(kernel.parts, kernel.config.tile_columns), ">")};
 }
 
 std::string name_of(const BackwardKernel& kernel) {
-  const BackwardConfig& config = kernel.config;
-  return join("tilewise_backward_", shape_name(config), config.key_major ? "_keys" : "_queries",
-              when(config.differentiates, "_ds"),
-              when(config.writes_rows, config.key_major ? "_dk" : "_dq"),
-              when(config.writes_dv, "_dv"), when(config.adds_dq, "_dq"), "_x", config.tile_columns,
-              "_s", config.row_stages, config.row_value_stages, config.column_stages,
-              config.column_value_stages,
-              when(config.granule != tile::kByTma, "_gather", config.granule),
-              when(!config.stores_vectors, "_scatter"), when(config.scales_first, "_prescale"),
-              variant_name(kernel.parts));
+  const kernels::BackwardShape& shape = kernel.shape();
+  const int usual_granule = kernel.on_hopper() != nullptr ? tile::kByTma : 16;
+  return join("tilewise_backward_", shape_name(shape), precision_name(shape),
+              shape.key_major ? "_keys" : "_queries", when(shape.differentiates, "_ds"),
+              when(shape.writes_rows, shape.key_major ? "_dk" : "_dq"),
+              when(shape.writes_dv, "_dv"), when(shape.adds_dq, "_dq"), "_x", shape.tile_columns,
+              schedule_name_of(kernel),
+              when(shape.granule != usual_granule, "_gather", shape.granule),
+              when(!shape.stores_vectors, "_scatter"), variant_name(kernel.parts()));
 }
 
-jit::Program program_of(const BackwardKernel& kernel) {
-  return program_of(Entry{name_of(kernel), "sm90/backward.cuh", BackwardConfig::kThreads,
-                          "BackwardParameters", sizeof(kernels::BackwardParameters),
-                          join("sm90::backward<", source_of(kernel.config), ", ",
-                               variant_source(kernel.parts, kernel.config.tile_columns), ">")});
+Entry entry_of(const BackwardKernel& kernel) {
+  return scheduled_entry(kernel, "backward", "BackwardParameters",
+                         sizeof(kernels::BackwardParameters));
+}
+
+Entry quantize_entry(const kernels::QuantizeConfig& config) {
+  const auto& [type, head_dim, value_dim, reads_vectors] = config;
+  return {
+      join("tilewise_quantize_", shape_name(config), when(!reads_vectors, "_gather")),
+      "quantize.cuh",
+      config.threads(),
+      "QuantizeParameters",
+      sizeof(kernels::QuantizeParameters),
+      join("quantize<", aggregate("QuantizeConfig", type, head_dim, value_dim, reads_vectors), ">"),
+      false,
+      std::max(512 / config.threads(), 1)};
 }
 
 Entry append_entry(const kernels::AppendConfig& config) {
@@ -211,24 +310,26 @@ Entry append_entry(const kernels::AppendConfig& config) {
 }
 
 Entry combine_entry(const ForwardKernel& forward) {
-  const std::vector<PartChoice> parts = acting_on_whole_rows(forward.parts);
-  const core::Element type = forward.config.type;
+  const std::vector<PartChoice> parts = acting_on_whole_rows(forward.parts());
+  const core::Element type = forward.shape().out_type;
   return {join("tilewise_combine_", word_for(type), variant_name(parts)),
           "merge.cuh",
           kernels::kRowKernelThreads,
           "CombineParameters",
           sizeof(kernels::CombineParameters),
-          join("combine_splits<", type, ", ", variant_source(parts, 16), ">")};
+          join("combine_splits<", type, ", ", variant_source(parts, 16), ">"),
+          type == core::Element::Float32};
 }
 
 Entry join_entry(const core::AttentionProblem& problem) {
   const std::vector<PartChoice> parts = acting_on_whole_rows(choose_parts(problem, true, false));
-  return {join("tilewise_join_", word_for(problem.q.type), variant_name(parts)),
+  return {join("tilewise_join_", word_for(problem.out.type), variant_name(parts)),
           "join_parts.cuh",
           5 * kernels::kRowKernelThreads,  // limits the registers, so that five blocks fit
           "JoinParameters",
           sizeof(kernels::JoinParameters),
-          join("join_parts<", problem.q.type, ", ", variant_source(parts, 16), ">")};
+          join("join_parts<", problem.out.type, ", ", variant_source(parts, 16), ">"),
+          problem.out.type == core::Element::Float32};
 }
 
 Entry merge_entry(core::Element type, int capacity) {
@@ -252,12 +353,13 @@ Entry merge_backward_entry(core::Element type) {
 Entry prepare_queries_entry(const core::AttentionProblem& problem, bool reads_vectors) {
   const int value_dim = core::round_up(problem.value_dim, 64);
   return {join("tilewise_prepare_", word_for(problem.q.type), "_v", value_dim,
-               when(!reads_vectors, "_gather")),
+               when(problem.allows_tf32, "_tf32"), when(!reads_vectors, "_gather")),
           "query_tiles.cuh",
           kernels::kQueryTileThreads,
           "QueryTileParameters",
           sizeof(kernels::QueryTileParameters),
-          join("prepare_queries<", problem.q.type, ", ", reads_vectors, ", ", value_dim, ">")};
+          join("prepare_queries<", problem.q.type, ", ", reads_vectors, ", ", value_dim, ">"),
+          needs_full_precision(problem)};
 }
 
 Entry finish_dq_entry(core::Element type, bool stores_vectors) {

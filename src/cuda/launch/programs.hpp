@@ -1,5 +1,5 @@
-// The few lines of source that instantiate each kernel. A name determines its program, and is also
-// the entry point's, so profilers show it.
+// The few lines of source that instantiate each kernel. A name and an architecture determine a
+// program. The name is also the entry point's, so profilers show it.
 #pragma once
 
 #include <string>
@@ -14,11 +14,13 @@ namespace tilewise::cuda {
 // A kernel that passes its one parameter block to a function.
 struct Entry {
   std::string name;
-  const char* header;
+  std::string header;
   int threads;
   std::string parameters;
   std::size_t parameter_bytes;
   std::string function;
+  bool full_precision = false;
+  int blocks = 1;  // that must fit in one multiprocessor's registers
 
   [[nodiscard]] static int shared_bytes() { return 0; }
 };
@@ -33,6 +35,7 @@ Entry merge_entry(core::Element type, int capacity);
 Entry merge_backward_entry(core::Element type);
 Entry prepare_queries_entry(const core::AttentionProblem& problem, bool reads_vectors);
 Entry finish_dq_entry(core::Element type, bool stores_vectors);
+Entry quantize_entry(const kernels::QuantizeConfig& config);
 Entry sum_shares_entry();
 Entry round_values_entry();
 
@@ -41,9 +44,11 @@ std::string name_of(const ForwardKernel& kernel);
 std::string name_of(const DecodeKernel& kernel);
 std::string name_of(const BackwardKernel& kernel);
 
-jit::Program program_of(const Entry& entry);
-jit::Program program_of(const ForwardKernel& kernel);
-jit::Program program_of(const DecodeKernel& kernel);
-jit::Program program_of(const BackwardKernel& kernel);
+inline const Entry& entry_of(const Entry& entry) { return entry; }
+Entry entry_of(const ForwardKernel& kernel);
+Entry entry_of(const DecodeKernel& kernel);
+Entry entry_of(const BackwardKernel& kernel);
+
+jit::Program program_of(const Entry& entry, const Hardware& hardware);
 
 }  // namespace tilewise::cuda

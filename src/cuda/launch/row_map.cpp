@@ -29,7 +29,7 @@ int row_alignment(const core::Strided& tensor) {
 }
 
 bool has_whole_vectors(const core::Strided& tensor, int columns) {
-  return row_alignment(tensor) == 16 && columns % 8 == 0;
+  return row_alignment(tensor) == 16 && columns * core::size_of(tensor.type) % 16 == 0;
 }
 
 int granule_for(std::initializer_list<TensorRows> tensors, bool gathers) {
@@ -50,13 +50,16 @@ int kv_granule_for(const core::AttentionProblem& problem, int rows, bool gathers
 
 TensorMapShape describe_rows(const core::Strided& tensor, int columns, int tile_rows) {
   using Place = tile::RowMapPlace;
+  const int size = core::size_of(tensor.type);
   return {.address = tensor.data,
           .rank = 4,
           .sizes = {static_cast<std::uint64_t>(columns), static_cast<std::uint64_t>(tile_rows),
                     Place::kSteps, Place::kSteps},
-          .stride_bytes = {2 * static_cast<std::uint64_t>(Place::row_stride(tensor)),
+          .stride_bytes = {static_cast<std::uint64_t>(size * Place::row_stride(tensor, size)),
                            1ULL << Place::kFineShift, 1ULL << Place::kCoarseShift},
-          .box = {tile::kPanelColumns, static_cast<std::uint32_t>(tile_rows), 1, 1}};
+          .box = {static_cast<std::uint32_t>(tile::kPanelRowBytes / size),
+                  static_cast<std::uint32_t>(tile_rows), 1, 1},
+          .element_bytes = size};
 }
 
 }  // namespace tilewise::cuda

@@ -38,31 +38,10 @@ TILEWISE_INLINE u32 pack(float low, float high) {
   return pair;
 }
 
-// Saturates at 448, and keeps NaN.
-TILEWISE_INLINE u8 round_to_float8(float value) {
-  u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
-  return static_cast<u8>(pair);
-}
-
 TILEWISE_INLINE float widen_float16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
-}
-
-// Two FP8 numbers as two of a 16-bit type, which is exact.
-template <Element kType>
-TILEWISE_INLINE u32 widen_float8_pair(u16 pair) {
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-  if constexpr (kType == Element::Float16) {
-    return halves;
-  } else {
-    const float low = widen_float16(static_cast<u16>(halves));
-    const float high = widen_float16(static_cast<u16>(halves >> 16));
-    return __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
-  }
 }
 
 }  // namespace tilewise::ptx

@@ -53,7 +53,17 @@ TILEWISE_INLINE void add_to_global(float* address, float value) {
 }
 
 TILEWISE_INLINE void add_to_global(float* address, float first, float second) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second));
+  if constexpr (kArchitecture >= 90) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second));
+  } else {
+    add_to_global(address, first);
+    add_to_global(address + 1, second);
+  }
+}
+
+TILEWISE_INLINE void add_four_to_global(float* address, const float* four) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(four[0]),
+               "f"(four[1]), "f"(four[2]), "f"(four[3]));
 }
 
 // Copies kBytes, or writes zeros and reads nothing.
@@ -89,6 +99,28 @@ TILEWISE_INLINE void commit_copy_group() { asm volatile("cp.async.commit_group;"
 template <int kStillRunning>
 TILEWISE_INLINE void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
+}
+
+TILEWISE_INLINE u32 load_shared(u32 address) {
+  u32 word;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+// Hides an address's known bits. The compiler would otherwise turn constant offsets from it into
+// ORs, which loads and stores cannot take as immediates.
+TILEWISE_INLINE u32 opaque(u32 address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+TILEWISE_INLINE float* opaque(float* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
+TILEWISE_INLINE void store_shared(u32 address, u32 word) {
+  asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
 TILEWISE_INLINE void load_shared(u32 (&four)[4], u32 address) {

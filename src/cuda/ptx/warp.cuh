@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/base.hpp"
+#include "cuda/ptx/target.cuh"
 
 namespace tilewise::ptx {
 
@@ -16,6 +17,13 @@ inline constexpr int kWarpThreads = 32;
 inline constexpr int kWarpgroupThreads = 128;
 
 TILEWISE_INLINE int lane() { return static_cast<int>(threadIdx.x % kWarpThreads); }
+
+// The same, but what is worked out from it is not hoisted out of loops, to be spilled there.
+TILEWISE_INLINE u32 fresh_lane() {
+  u32 thread = threadIdx.x;
+  asm volatile("" : "+r"(thread));
+  return thread % kWarpThreads;
+}
 
 // Tells the compiler that all lanes hold one value, so that it may live in a uniform register.
 TILEWISE_INLINE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
@@ -73,10 +81,17 @@ TILEWISE_INLINE void raise_register_limit() {
 }
 
 // Programmatic dependent launch: the next kernel may start, and waits for this one's results.
-TILEWISE_INLINE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Before sm_90, kernels run one after another.
+TILEWISE_INLINE void allow_next_kernel() {
+  if constexpr (kArchitecture >= 90) {
+    asm volatile("griddepcontrol.launch_dependents;");
+  }
+}
 
 TILEWISE_INLINE void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (kArchitecture >= 90) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+  }
 }
 
 }  // namespace tilewise::ptx

@@ -1,4 +1,5 @@
-// Hopper's warpgroup matrix product: 64 x N x 16, with FP32 sums in registers.
+// Hopper's warpgroup matrix product: 64 x N, over 32 bytes of each operand. Sums are FP32
+// registers, but those of FP8 keep only about 14 bits.
 #pragma once
 
 #include "cuda/ptx/arithmetic.cuh"
@@ -32,7 +33,8 @@ struct Descriptor {
   [[nodiscard]] TILEWISE_INLINE Descriptor plus(u32 bytes) const { return {low + (bytes >> 4)}; }
 };
 
-// A transposed operand has its M or N dimension, not K, contiguous in shared memory.
+// A transposed operand has its M or N dimension, not K, contiguous in shared memory. FP8 has
+// no such form.
 template <int N>
 struct Wgmma;
 
@@ -74,42 +76,43 @@ struct Wgmma;
 #define TILEWISE_SUMS_240 TILEWISE_SUMS_224, TILEWISE_EIGHT(112)
 #define TILEWISE_SUMS_256 TILEWISE_SUMS_240, TILEWISE_EIGHT(120)
 
-#define TILEWISE_FROM_SHARED(N, TYPES, A, B, ADD, TA, TB)                                          \
+#define TILEWISE_FROM_SHARED(N, FORM, A, B, ADD, TRANSPOSES)                                       \
   asm volatile("{.reg .pred add; .reg .b64 a, b; setp.ne.b32 add, " ADD ", 0;\n"                   \
                "mov.b64 a, {" A ", 0x40000040}; mov.b64 b, {" B ", 0x40000040};\n"                 \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPES                             \
-               " {" TILEWISE_NAMES_##N "}, a, b, add, 1, 1, " TA ", " TB ";}"                      \
+               "wgmma.mma_async.sync.aligned.m64n" #N FORM                                         \
+               " {" TILEWISE_NAMES_##N "}, a, b, add, 1, 1" TRANSPOSES ";}"                        \
                : TILEWISE_SUMS_##N                                                                 \
                : "r"(a.low), "r"(b.low), "r"(int{add}), "n"(int{kTransposeA}), "n"(int{kTransposeB}))
 
-#define TILEWISE_FROM_REGISTERS(N, TYPES, A0, A1, A2, A3, B, ADD, TB)                              \
+#define TILEWISE_FROM_REGISTERS(N, FORM, A, B, ADD, TRANSPOSES)                                    \
   asm volatile("{.reg .pred add; .reg .b64 b; setp.ne.b32 add, " ADD ", 0;\n"                      \
                "mov.b64 b, {" B ", 0x40000040};\n"                                                 \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPES                             \
-               " {" TILEWISE_NAMES_##N "}, {" A0 ", " A1 ", " A2 ", " A3 "}, b, add, 1, 1, " TB ";}" \
+               "wgmma.mma_async.sync.aligned.m64n" #N FORM                                         \
+               " {" TILEWISE_NAMES_##N "}, {" A "}, b, add, 1, 1" TRANSPOSES ";}"                  \
                : TILEWISE_SUMS_##N                                                                 \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.low), "r"(int{add}),            \
                  "n"(int{kTransposeB}))
+
+#define TILEWISE_BY_TYPE(FROM, N, A, B, ADD, TRANSPOSES)                                           \
+  if constexpr (kType == Element::Float8E4M3) {                                                    \
+    FROM(N, "k32.f32.e4m3.e4m3", A, B, ADD, "");                                                   \
+  } else if constexpr (kType == Element::Float16) {                                                \
+    FROM(N, "k16.f32.f16.f16", A, B, ADD, TRANSPOSES);                                             \
+  } else {                                                                                         \
+    FROM(N, "k16.f32.bf16.bf16", A, B, ADD, TRANSPOSES);                                           \
+  }
 
 #define TILEWISE_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                              \
   template <>                                                                                      \
   struct Wgmma<N> {                                                                                \
     template <Element kType, bool kTransposeA, bool kTransposeB>                                   \
     TILEWISE_INLINE static void issue(float* d, Descriptor a, Descriptor b, bool add) {            \
-      if constexpr (kType == Element::Float16) {                                                   \
-        TILEWISE_FROM_SHARED(N, "f16.f16", I0, I1, I2, I3, I4);                                    \
-      } else {                                                                                     \
-        TILEWISE_FROM_SHARED(N, "bf16.bf16", I0, I1, I2, I3, I4);                                  \
-      }                                                                                            \
+      TILEWISE_BY_TYPE(TILEWISE_FROM_SHARED, N, I0, I1, I2, ", " I3 ", " I4)                       \
     }                                                                                              \
     template <Element kType, bool kTransposeA, bool kTransposeB>                                   \
     TILEWISE_INLINE static void issue(float* d, const u32* a, Descriptor b, bool add) {            \
       static_assert(!kTransposeA);                                                                 \
-      if constexpr (kType == Element::Float16) {                                                   \
-        TILEWISE_FROM_REGISTERS(N, "f16.f16", I0, I1, I2, I3, I4, I5, I6);                         \
-      } else {                                                                                     \
-        TILEWISE_FROM_REGISTERS(N, "bf16.bf16", I0, I1, I2, I3, I4, I5, I6);                       \
-      }                                                                                            \
+      TILEWISE_BY_TYPE(TILEWISE_FROM_REGISTERS, N, I0 ", " I1 ", " I2 ", " I3, I4, I5, ", " I6)    \
     }                                                                                              \
   };
 

@@ -1,7 +1,7 @@
 // Single elements of a tensor, and the arithmetic that a variant's hooks are given on the GPU.
 #pragma once
 
-#include "cuda/ptx/arithmetic.cuh"
+#include "cuda/ptx/float8.cuh"
 
 namespace tilewise::tile {
 
@@ -35,6 +35,9 @@ TILEWISE_INLINE auto widen(Stored<kType> stored) {
     return ptx::widen_float16(stored);
   } else if constexpr (kType == Element::BFloat16) {
     return __uint_as_float(core::u32{stored} << 16);
+  } else if constexpr (kType == Element::Float8E4M3) {
+    return ptx::widen_float16(
+        static_cast<core::u16>(ptx::widen_float8_pair<Element::Float16>(stored)));
   } else if constexpr (kType == Element::Bool) {
     return stored != 0 ? 1.0F : 0.0F;
   } else {
@@ -89,10 +92,12 @@ struct Math {
   using Scalar = float;
   using Real = float;
 
-  TILEWISE_INLINE static float tanh(float x) { return ptx::tanh_approx(x); }
+  TILEWISE_INLINE static float tanh(float x) {
+    return ptx::kFullPrecision ? tanhf(x) : ptx::tanh_approx(x);
+  }
   TILEWISE_INLINE static float abs(float x) { return fabsf(x); }
-  TILEWISE_INLINE static float exp(float x) { return __expf(x); }
-  TILEWISE_INLINE static float log(float x) { return __logf(x); }
+  TILEWISE_INLINE static float exp(float x) { return ptx::kFullPrecision ? expf(x) : __expf(x); }
+  TILEWISE_INLINE static float log(float x) { return ptx::kFullPrecision ? logf(x) : __logf(x); }
 
   TILEWISE_INLINE static float load(const core::Strided& tensor, core::i64 index) {
     switch (tensor.type) {

@@ -11,19 +11,21 @@ inline constexpr int kWarpgroupRows = 64;
 // A loader's granule is the bytes that one of its copies moves, or this.
 inline constexpr int kByTma = 0;
 
-// A tile of 16-bit elements is a run of panels, each 64 columns wide and all rows high.
-inline constexpr int kPanelColumns = 64;
+// A tile is a run of panels, each 128 bytes wide and all rows high.
+inline constexpr int kPanelColumns = 64;  // of 16 bits
 inline constexpr int kPanelRowBytes = 128;
 
-TILEWISE_INLINE constexpr int tile_bytes(int rows, int columns) {
-  return core::ceil_div(columns, kPanelColumns) * rows * kPanelRowBytes;
+// Each step of a product sums over this much of a row.
+inline constexpr int kStepBytes = 32;
+
+TILEWISE_INLINE constexpr int tile_bytes(int rows, int columns, int element_bytes = 2) {
+  return core::ceil_div(columns * element_bytes, kPanelRowBytes) * rows * kPanelRowBytes;
 }
 
 // The 128-byte swizzle of TMA and wgmma: a row's 16-byte units are permuted by the row's index.
-TILEWISE_INLINE constexpr core::u32 swizzled_offset(core::u32 rows, core::u32 row,
-                                                    core::u32 column) {
-  const core::u32 panel_row = column / kPanelColumns * rows + row;
-  return panel_row * kPanelRowBytes + ((column % kPanelColumns * 2) ^ (row % 8 * 16));
+TILEWISE_INLINE constexpr core::u32 swizzled_offset(core::u32 rows, core::u32 row, core::u32 byte) {
+  const core::u32 panel_row = byte / kPanelRowBytes * rows + row;
+  return panel_row * kPanelRowBytes + ((byte % kPanelRowBytes) ^ (row % 8 * 16));
 }
 
 // In a product's result, a quad of lanes shares two rows, eight apart. A lane's elements of one

@@ -20,11 +20,11 @@ struct RowSpan {
 template <class Tile, class Copy>
 TILEWISE_INLINE void for_each_panel(const core::Strided& tensor, const RowSpan& rows,
                                     const Copy& copy) {
-  const RowMapPlace place =
-      RowMapPlace::of(tensor, rows.batch, rows.head, rows.first, Tile::kRows - rows.count);
+  const RowMapPlace place = RowMapPlace::of(tensor, Tile::kSize, rows.batch, rows.head, rows.first,
+                                            Tile::kRows - rows.count);
 #pragma unroll
-  for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    copy(panel, {panel * kPanelColumns, place.row, place.fine, place.coarse});
+  for (int byte = 0; byte < Tile::kRowBytes; byte += kPanelRowBytes) {
+    copy(byte, {byte / Tile::kSize, place.row, place.fine, place.coarse});
   }
 }
 
@@ -33,8 +33,8 @@ TILEWISE_INLINE void load_with_tma(Tile& tile, const void* map, const core::Stri
                                    const RowSpan& rows, ptx::Barrier& filled) {
   if (ptx::elect_one()) {
     filled.arrive_expecting(sizeof(Tile));
-    for_each_panel<Tile>(tensor, rows, [&](int panel, const int(&at)[4]) {
-      ptx::tensor_load(tile.address() + panel * Tile::kPanelBytes, map, at, filled);
+    for_each_panel<Tile>(tensor, rows, [&](int byte, const int(&at)[4]) {
+      ptx::tensor_load(tile.address(0, byte), map, at, filled);
     });
   }
 }
@@ -55,7 +55,7 @@ TILEWISE_INLINE void load_rows(Tile& tile, const void* map, const core::Strided&
   if constexpr (kGranule == kByTma) {
     load_with_tma(tile, map, tensor, rows, filled);
   } else {
-    const u16* first = tensor.at<const u16>(rows.batch, rows.head, rows.first);
+    const auto* first = tensor.at<const Stored<Tile::kType>>(rows.batch, rows.head, rows.first);
     const auto row_address = [&](int row) {
       return row < rows.count ? first + row * tensor.row_stride : nullptr;
     };
@@ -69,9 +69,9 @@ template <int kPieceRows, class Tile>
 TILEWISE_INLINE void load_pieces_with_tma(Tile& tile, const void* map, const core::Strided& pool,
                                           int head, const core::Slot& slot, int rows,
                                           ptx::Barrier& filled) {
-  const RowMapPlace place =
-      slot.exists() ? RowMapPlace::of(pool, slot.page, head, slot.offset, max(kPieceRows - rows, 0))
-                    : RowMapPlace{kPieceRows, 0, 0};
+  const RowMapPlace place = slot.exists() ? RowMapPlace::of(pool, Tile::kSize, slot.page, head,
+                                                            slot.offset, max(kPieceRows - rows, 0))
+                                          : RowMapPlace{kPieceRows, 0, 0};
   if (ptx::elect_one()) {
     filled.arrive_expecting(sizeof(Tile));
   }
@@ -80,9 +80,9 @@ TILEWISE_INLINE void load_pieces_with_tma(Tile& tile, const void* map, const cor
     const RowMapPlace at = ptx::from_lane(place, piece);
     if (ptx::elect_one()) {
 #pragma unroll
-      for (int column = 0; column < Tile::kColumns; column += kPanelColumns) {
-        ptx::tensor_load(tile.address(piece * kPieceRows, column), map,
-                         {column, at.row, at.fine, at.coarse}, filled);
+      for (int byte = 0; byte < Tile::kRowBytes; byte += kPanelRowBytes) {
+        ptx::tensor_load(tile.address(piece * kPieceRows, byte), map,
+                         {byte / Tile::kSize, at.row, at.fine, at.coarse}, filled);
       }
     }
   }

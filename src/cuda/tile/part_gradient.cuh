@@ -1,10 +1,9 @@
 // Carries the gradient of a part's tensor, such as a bias, out of a tile.
 #pragma once
 
-#include "cuda/tile/elements.cuh"
 #include "cuda/tile/part_config.hpp"
+#include "cuda/tile/store.cuh"
 #include "cuda/tile/thread_rows.cuh"
-#include "cuda/tile/tiles.cuh"
 
 namespace tilewise::tile {
 
@@ -67,10 +66,8 @@ class GradientWriter {
   TILEWISE_INLINE static void write_pair(Value* address, float first, float second) {
     if constexpr (C.gradient == GradientPath::Add) {
       ptx::add_to_global(address, first, second);
-    } else if constexpr (sizeof(Value) == 2) {
-      *reinterpret_cast<u32*>(address) = ptx::pack<kType>(first, second);
     } else {
-      *reinterpret_cast<float2*>(address) = {first, second};
+      store_pair<kType>(address, first, second);
     }
   }
 

@@ -21,15 +21,16 @@ struct RowMapPlace {
   int coarse;
 
   // A tensor of one row has stride 0, but a map needs some stride.
-  TILEWISE_INLINE static constexpr core::i64 row_stride(const core::Strided& tensor) {
-    return core::greater<core::i64>(tensor.row_stride, 8);
+  TILEWISE_INLINE static constexpr core::i64 row_stride(const core::Strided& tensor, int size) {
+    return core::greater<core::i64>(tensor.row_stride, 16 / size);
   }
 
-  TILEWISE_INLINE static constexpr RowMapPlace of(const core::Strided& tensor, int batch, int head,
-                                                  int first_row, int missing_rows) {
+  // `size` is that of an element.
+  TILEWISE_INLINE static constexpr RowMapPlace of(const core::Strided& tensor, int size, int batch,
+                                                  int head, int first_row, int missing_rows) {
     const core::i64 start =
-        tensor.index(batch, head) + (first_row - missing_rows) * row_stride(tensor);
-    const auto bytes = static_cast<core::u64>(2 * start);
+        tensor.index(batch, head) + (first_row - missing_rows) * row_stride(tensor, size);
+    const auto bytes = static_cast<core::u64>(size * start);
     return {missing_rows, static_cast<int>((bytes >> kFineShift) % kSteps),
             static_cast<int>(bytes >> kCoarseShift)};
   }

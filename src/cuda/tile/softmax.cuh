@@ -36,40 +36,88 @@ TILEWISE_INLINE void hide_outside(Accumulator<kKeys>& scores, const core::Range 
   }
 }
 
+template <int kKeys>
+TILEWISE_INLINE float row_max(Accumulator<kKeys>& scores, int half) {
+  float chains[2] = {scores.at(half, 0), scores.at(half, 1)};
+#pragma unroll
+  for (int element = 2; element < Accumulator<kKeys>::kPerRow; ++element) {
+    chains[element % 2] = fmaxf(chains[element % 2], scores.at(half, element));
+  }
+  float max = fmaxf(chains[0], chains[1]);
+  max = fmaxf(max, ptx::from_lane_xor(max, 1));
+  return fmaxf(max, ptx::from_lane_xor(max, 2));
+}
+
+// Leaves scores from which exp2(score * scale * log2(e) - offset) is exp(score * scale - max).
+// Rows whose maximum is not huge keep their bits: a result never depends on its neighbours.
+template <int kTiles, int kKeys>
+TILEWISE_INLINE void find_offsets(Accumulator<kKeys>* scores, const float (&scale)[2],
+                                  const float (*max)[2], float (*offsets)[2]) {
+  float largest = 0;
+#pragma unroll
+  for (int row = 0; row < 2 * kTiles; ++row) {
+    offsets[row / 2][row % 2] = max[row / 2][row % 2] * kLog2E;
+    largest = fmaxf(largest, fabsf(max[row / 2][row % 2]));
+  }
+  if (ptx::kFullPrecision || __builtin_expect(ptx::any_lane(is_huge(largest)), false)) {
+    const float inverse_scale[2] = {1 / scale[0], 1 / scale[1]};
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const auto is_exact = [&](int half) {
+        return ptx::kFullPrecision || is_huge(max[tile][half]);
+      };
+      // The product is rounded as the maximum was, since kernels are compiled with --fmad=false.
+      scores[tile].for_each([&](float& score, int half, int) {
+        score =
+            is_exact(half) ? (score * scale[half] - max[tile][half]) * inverse_scale[half] : score;
+      });
+      offsets[tile][0] = is_exact(0) ? 0 : offsets[tile][0];
+      offsets[tile][1] = is_exact(1) ? 0 : offsets[tile][1];
+    }
+  }
+}
+
 // The running maximum and sum of a thread's two rows. Sums cover this thread's columns only, until
-// `statistics` joins the quad's.
+// `statistics` joins the quad's. `scale` is positive, and 1 in full precision.
 class OnlineSoftmax {
  public:
   // Turns scores into exp(score * scale - max), and gives the factors by which whatever was
-  // accumulated before must shrink. `scale` is positive.
+  // accumulated before must shrink.
   template <int kKeys>
   TILEWISE_INLINE void absorb(Accumulator<kKeys>& scores, float scale, float (&shrink)[2]) {
+    float max[2];
     float offsets[2];
+    raise_max(scores, scale, max, shrink);
+    find_offsets<1>(&scores, {scale, scale}, &max, &offsets);
+    exponentiate(scores, scale, offsets, shrink);
+  }
+
+  template <int kKeys>
+  TILEWISE_INLINE void raise_max(Accumulator<kKeys>& scores, float scale, float (&max)[2],
+                                 float (&shrink)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float previous = max_[half];
-      max_[half] = fmaxf(previous, row_max(scores, half) * scale);
-      shrink[half] = ptx::exp2_approx((previous - max_[half]) * kLog2E);
-      offsets[half] = max_[half] * kLog2E;
+      max[half] = fmaxf(max_[half], row_max(scores, half) * scale);
+      shrink[half] = ptx::exp2_approx((max_[half] - max[half]) * kLog2E);
+      max_[half] = max[half];
     }
+  }
 
-    // Other rows of the warp keep their bits: a result never depends on its neighbours.
-    if (__builtin_expect(ptx::any_lane(is_huge(fmaxf(fabsf(max_[0]), fabsf(max_[1])))), false)) {
-      // The product is rounded as the maximum was, since kernels are compiled with --fmad=false.
-      const float inverse_scale = 1 / scale;
-      scores.for_each([&](float& score, int half, int) {
-        score = is_huge(max_[half]) ? (score * scale - max_[half]) * inverse_scale : score;
-      });
-      offsets[0] = is_huge(max_[0]) ? 0 : offsets[0];
-      offsets[1] = is_huge(max_[1]) ? 0 : offsets[1];
-    }
-
+  template <int kKeys>
+  TILEWISE_INLINE void exponentiate(Accumulator<kKeys>& scores, float scale,
+                                    const float (&offsets)[2], const float (&shrink)[2]) {
     sum_[0] *= shrink[0];
     sum_[1] *= shrink[1];
+    // In full precision a tile is summed apart, so that small weights are not rounded away.
+    float tile_sums[2] = {0, 0};
     scores.for_each([&](float& score, int half, int) {
       score = ptx::exp2_approx(fmaf(score, scale * kLog2E, -offsets[half]));
-      sum_[half] += score;
+      (ptx::kFullPrecision ? tile_sums : sum_)[half] += score;
     });
+    if constexpr (ptx::kFullPrecision) {
+      sum_[0] += tile_sums[0];
+      sum_[1] += tile_sums[1];
+    }
   }
 
   // Sums are never negative. But ptxas cannot know, so it finishes every exp2 before this branch,
@@ -85,18 +133,6 @@ class OnlineSoftmax {
   }
 
  private:
-  template <int kKeys>
-  TILEWISE_INLINE static float row_max(Accumulator<kKeys>& scores, int half) {
-    float chains[2] = {scores.at(half, 0), scores.at(half, 1)};
-#pragma unroll
-    for (int element = 2; element < Accumulator<kKeys>::kPerRow; ++element) {
-      chains[element % 2] = fmaxf(chains[element % 2], scores.at(half, element));
-    }
-    float max = fmaxf(chains[0], chains[1]);
-    max = fmaxf(max, ptx::from_lane_xor(max, 1));
-    return fmaxf(max, ptx::from_lane_xor(max, 2));
-  }
-
   float max_[2] = {RowStatistics::kLowest, RowStatistics::kLowest};
   float sum_[2] = {0, 0};
 };

@@ -28,7 +28,14 @@ TILEWISE_INLINE void store_row_in_vectors(Accumulator<kColumns>& source, int hal
       const int element = column / 4 + 2 * block;
       pairs[block] = ptx::pack<kType>(source.at(half, element), source.at(half, element + 1));
     }
-    ptx::store_matrices(ptx::shared_address(slot(lane / 8 % kBlocks, lane % 8)), pairs);
+    if constexpr (ptx::kArchitecture >= 90) {
+      ptx::store_matrices(ptx::shared_address(slot(lane / 8 % kBlocks, lane % 8)), pairs);
+    } else {
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        ptx::store_shared(ptx::shared_address(slot(block, lane / 4) + lane % 4 * 4), pairs[block]);
+      }
+    }
     __syncwarp();
     ptx::load_shared(pairs, ptx::shared_address(slot(first / 8, lane / 4) + first % 8 * 2));
     __syncwarp();
@@ -52,68 +59,38 @@ TILEWISE_INLINE void store_row_in_elements(Accumulator<kColumns>& source, int ha
   }
 }
 
+template <Element kType>
+TILEWISE_INLINE void store_pair(Stored<kType>* address, float first, float second) {
+  if constexpr (kType == Element::Float32) {
+    *reinterpret_cast<float2*>(address) = {first, second};
+  } else {
+    *reinterpret_cast<u32*>(address) = ptx::pack<kType>(first, second);
+  }
+}
+
 template <Element kType, int kColumns>
-TILEWISE_INLINE void store_row_in_pairs(Accumulator<kColumns>& source, int half, u16* row,
+TILEWISE_INLINE void store_row_in_pairs(Accumulator<kColumns>& source, int half, Stored<kType>* row,
                                         int columns) {
 #pragma unroll
   for (int element = 0; element < Accumulator<kColumns>::kPerRow; element += 2) {
     const int column = fragment_column(ptx::lane(), element);
     if (column < columns) {
-      *reinterpret_cast<u32*>(row + column) =
-          ptx::pack<kType>(source.at(half, element), source.at(half, element + 1));
+      store_pair<kType>(row + column, source.at(half, element), source.at(half, element + 1));
     }
   }
 }
 
 // The widest stores that the row's alignment and the scratch allow.
 template <Element kType, bool kAligned, int kScratchBytes, int kColumns>
-TILEWISE_INLINE void store_row(Accumulator<kColumns>& source, int half, u16* row, int columns,
-                               i64 column_stride, u8* scratch) {
+TILEWISE_INLINE void store_row(Accumulator<kColumns>& source, int half, Stored<kType>* row,
+                               int columns, i64 column_stride, u8* scratch) {
   if constexpr (!kAligned) {
     store_row_in_elements<kType>(source, half, row, columns, column_stride);
-  } else if constexpr (kScratchBytes == 0) {
+  } else if constexpr (kScratchBytes == 0 || kType == Element::Float32) {
     store_row_in_pairs<kType>(source, half, row, columns);
   } else {
     constexpr int kBlocks = kScratchBytes >= 512 && kColumns % 32 == 0 ? 4 : 2;
     store_row_in_vectors<kType, kBlocks>(source, half, row, columns, scratch);
-  }
-}
-
-// A slice is a warp's 16 rows of an accumulator, kept in the order of its registers.
-
-// Waits until the scratch of the last add_slice_to_global may be written again.
-TILEWISE_INLINE void reclaim_slice() {
-  ptx::wait_for_bulk_reads();
-  __syncwarp();
-}
-
-template <int kColumns>
-TILEWISE_INLINE void add_slice_to_global(const Accumulator<kColumns>& source, float* slice,
-                                         u8* scratch) {
-  reclaim_slice();
-#pragma unroll
-  for (int block = 0; block < kColumns / 8; ++block) {
-    const float* four = &source.values[4 * block];
-    reinterpret_cast<float4*>(scratch)[32 * block + ptx::lane()] = {four[0], four[1], four[2],
-                                                                    four[3]};
-  }
-  ptx::fence_async_proxy();
-  __syncwarp();
-  if (ptx::elect_one()) {
-    ptx::bulk_add(slice, ptx::shared_address(scratch), kWarpRows * kColumns * sizeof(float));
-  }
-}
-
-template <int kColumns>
-TILEWISE_INLINE void load_slice(Accumulator<kColumns>& destination, const float* slice) {
-#pragma unroll
-  for (int block = 0; block < kColumns / 8; ++block) {
-    const float4 four = __ldcs(reinterpret_cast<const float4*>(slice) + 32 * block + ptx::lane());
-    float* values = &destination.values[4 * block];
-    values[0] = four.x;
-    values[1] = four.y;
-    values[2] = four.z;
-    values[3] = four.w;
   }
 }
 

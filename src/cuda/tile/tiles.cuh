@@ -1,4 +1,4 @@
-// Typed tiles in shared memory and in a warpgroup's registers, and their products.
+// Typed tiles in shared memory and in registers.
 #pragma once
 
 #include "cuda/ptx/copy.cuh"
@@ -14,29 +14,29 @@ using core::u32;
 using core::u64;
 using core::u8;
 
-inline constexpr int kStep = 16;  // the depth of one wgmma
+inline constexpr int kStep = 16;  // the depth of one product of 16-bit elements
 
 template <Element kElement, int kTileRows, int kTileColumns>
 struct alignas(1024) SharedTile {
   static constexpr Element kType = kElement;
   static constexpr int kRows = kTileRows;
   static constexpr int kColumns = kTileColumns;
-  static constexpr int kPanels = core::ceil_div(kColumns, kPanelColumns);
+  static constexpr int kSize = core::size_of(kType);
+  static constexpr int kRowBytes = kColumns * kSize;
   static constexpr int kPanelBytes = kRows * kPanelRowBytes;
 
-  u8 bytes[tile_bytes(kRows, kColumns)];
+  u8 bytes[tile_bytes(kRows, kColumns, kSize)];
 
-  TILEWISE_INLINE u8* at(int row, int column) {
-    return bytes + swizzled_offset(kRows, row, column);
-  }
+  TILEWISE_INLINE u8* at(int row, int byte) { return bytes + swizzled_offset(kRows, row, byte); }
 
-  [[nodiscard]] TILEWISE_INLINE u32 address(int row = 0, int column = 0) const {
-    return ptx::shared_address(bytes) + swizzled_offset(kRows, row, column);
+  [[nodiscard]] TILEWISE_INLINE u32 address(int row = 0, int byte = 0) const {
+    return ptx::shared_address(bytes) + swizzled_offset(kRows, row, byte);
   }
 
   // The operand for one step of a product that sums over this tile's columns.
-  [[nodiscard]] TILEWISE_INLINE ptx::Descriptor column_step(int step) const {
-    return ptx::Descriptor::of(address(), 0).plus(swizzled_offset(kRows, 0, step * kStep));
+  [[nodiscard]] TILEWISE_INLINE ptx::Descriptor column_step(int step, int first_row = 0) const {
+    return ptx::Descriptor::of(address(), 0)
+        .plus(swizzled_offset(kRows, first_row, step * kStepBytes));
   }
 
   // The same for a product that sums over its rows.
@@ -46,7 +46,7 @@ struct alignas(1024) SharedTile {
   }
 };
 
-// 64 rows of FP32 sums, spread over a warpgroup. One of no columns stands in for an unwanted one.
+// FP32 sums: 16 rows in each warp. One of no columns stands in for an unwanted one.
 template <int kTileColumns>
 struct Accumulator {
   static constexpr int kColumns = kTileColumns;
@@ -87,7 +87,7 @@ struct Accumulator {
   }
 };
 
-// 64 rows of 16-bit elements, spread over a warpgroup as a product's left operand.
+// A product's left operand, of 16-bit elements: 16 rows in each warp.
 template <Element kElement, int kTileColumns>
 struct RegisterTile {
   static constexpr int kColumns = kTileColumns;
@@ -123,7 +123,7 @@ struct RegisterTile {
 
   TILEWISE_INLINE static u32 matrix_row(const Shared& tile, int step) {
     const int row = static_cast<int>(threadIdx.x / 32 % 4) * kWarpRows + ptx::lane() % 16;
-    return tile.address(row, step * kStep + ptx::lane() / 16 * 8);
+    return tile.address(row, step * kStepBytes + ptx::lane() / 16 * 16);
   }
 
   [[nodiscard]] TILEWISE_INLINE const u32* column_step(int step) const { return &pairs[4 * step]; }
@@ -135,55 +135,5 @@ struct RegisterTile {
     }
   }
 };
-
-// Starts result = a * transpose(b). The result is ready after `await`.
-template <class A, class B>
-TILEWISE_INLINE void start_product_transposed(Accumulator<B::kRows>& result, const A& a,
-                                              const B& b) {
-  static_assert(A::kColumns == B::kColumns);
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < B::kColumns / kStep; ++step) {
-    ptx::Wgmma<B::kRows>::template issue<B::kType, false, false>(result.values, a.column_step(step),
-                                                                 b.column_step(step), step > 0);
-  }
-  ptx::wgmma_commit();
-}
-
-// Starts result += a * b.
-template <class A, class B>
-TILEWISE_INLINE void start_adding_product(Accumulator<B::kColumns>& result, const A& a,
-                                          const B& b) {
-  static_assert(A::kColumns == B::kRows);
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < B::kRows / kStep; ++step) {
-    ptx::Wgmma<B::kColumns>::template issue<B::kType, false, true>(
-        result.values, a.column_step(step), b.row_step(step), true);
-  }
-  ptx::wgmma_commit();
-}
-
-// Starts result = the sum over kCount pairs of tiles of transpose(a panel of a) * a panel of b.
-template <int kCount, class A, class B>
-TILEWISE_INLINE void start_product_of_panels(Accumulator<kPanelColumns>& result, const A* a,
-                                             int a_panel, const B* b, int b_panel) {
-  constexpr int kSteps = B::kRows / kStep;
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < kCount * kSteps; ++step) {
-    ptx::Wgmma<kPanelColumns>::issue<B::kType, true, true>(
-        result.values, a->row_step(step % kSteps, a_panel).plus(step / kSteps * sizeof(A)),
-        b->row_step(step % kSteps, b_panel).plus(step / kSteps * sizeof(B)), step > 0);
-  }
-  ptx::wgmma_commit();
-}
-
-// Waits for a product, while the kLater products started after it may still run.
-template <int kLater, int kColumns>
-TILEWISE_INLINE void await(Accumulator<kColumns>& result) {
-  ptx::wgmma_wait<kLater>();
-  result.pin();
-}
 
 }  // namespace tilewise::tile

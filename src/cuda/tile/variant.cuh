@@ -17,6 +17,7 @@ class AppliedPart {
  public:
   using Scores = Accumulator<kColumns>;
   static constexpr bool kTransformsScores = core::TransformsScores<Part, Math>;
+  static constexpr bool kHidesKeys = core::HidesKeys<Part, Math>;
   static constexpr bool kDropsWeights = core::DropsWeights<Part>;
   static constexpr int kBufferBytes = C.bytes_per_warp(kColumns);
 
@@ -68,7 +69,7 @@ class AppliedPart {
       if constexpr (kTransformsScores) {
         changed = part.score(changed, cell);
       }
-      if constexpr (core::HidesKeys<Part, Math>) {
+      if constexpr (kHidesKeys) {
         changed = part.visible(cell) ? changed : ptx::negative_infinity();
       }
       score = covers(first_column + fragment_column(ptx::lane(), element)) ? changed : score;
@@ -173,6 +174,7 @@ template <class... Applied>
 struct Variant : Applied... {
   static constexpr bool kHasParts = sizeof...(Applied) > 0;
   static constexpr bool kTransformsScores = (Applied::kTransformsScores || ...);
+  static constexpr bool kHidesKeys = (Applied::kHidesKeys || ...);
   static constexpr bool kDropsWeights = (Applied::kDropsWeights || ...);
   static constexpr int kBufferBytes = (Applied::kBufferBytes + ... + 0);
 
@@ -209,7 +211,12 @@ struct Variant : Applied... {
     const float accumulated_max = row.max;
     float factor = 1;
     ((factor *= Applied::complete(features, batch, head, row)), ...);
-    return row.weight(accumulated_max) * factor;
+    float weight = row.weight(accumulated_max);
+    if (ptx::kFullPrecision && weight > 0) {
+      // Division is approximate, and one step of Newton's method finishes it.
+      weight += fmaf(-weight, row.sum, Math::exp(accumulated_max - row.max)) / row.sum;
+    }
+    return weight * factor;
   }
 
   TILEWISE_INLINE void begin_gradient(const Gradients& targets, const ThreadRows& rows) {

@@ -1,122 +1,174 @@
-// Products by one warp, of 16 rows in registers and a tile of keys or values as the cache has them.
-//
-// FP8 is widened in registers. A lane then gets four neighbouring columns of every 16, where a
-// product expects two pairs eight apart. A sum does not care about the order if Q is loaded to
-// match; an output is put back in order at the end.
+// Products by one warp, of kTiles times 16 rows. Two such tiles halve the reads of shared memory,
+// which would otherwise limit the speed.
 #pragma once
 
 #include "cuda/ptx/mma.cuh"
-#include "cuda/tile/tiles.cuh"
+#include "cuda/tile/fragments.cuh"
 
 namespace tilewise::tile {
 
-template <Element kStored, int kTileRows, int kTileColumns>
-class CacheTile {
- public:
-  static constexpr bool kIsFloat8 = kStored == Element::Float8E4M3;
-  static constexpr int kRows = kTileRows;
-  static constexpr int kColumns = kTileColumns;
-  static constexpr int kRowBytes = kColumns * core::size_of(kStored);
+// A fragment as the tensor cores take it. In full precision, FP32 is the sum of two TF32 numbers.
+template <Element kType>
+struct Factor {
+  static constexpr bool kIsSplit = kType == Element::Float32 && ptx::kFullPrecision;
 
-  TILEWISE_INLINE u8* at(int row, int byte) { return pairs_.at(row, byte / 2) + byte % 2; }
+  u32 high[4];
+  u32 low[4];
 
-  // Where a lane's two pairs of a row start, within 16 columns.
-  TILEWISE_INLINE static int pair_column(int pair) {
-    return kIsFloat8 ? ptx::lane() % 4 * 4 + 2 * pair : fragment_column(ptx::lane(), 2 * pair);
-  }
+  Factor() = default;
 
-  // scores = queries * transpose(this)
-  template <Element kType>
-  TILEWISE_INLINE void score(Accumulator<kRows>& scores,
-                             const RegisterTile<kType, kColumns>& queries) const {
-    scores.clear();
+  TILEWISE_INLINE explicit Factor(const Fragment<4>& fragment) {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-#pragma unroll
-      for (int rows = 0; rows < kRows / kStep; ++rows) {
-        u32 four[4];
-        ptx::load_matrices(four, matrix_row(rows, block, ptx::lane() / 16, ptx::lane() / 8 % 2));
-#pragma unroll
-        for (int eight = 0; eight < 2; ++eight) {
-          float* sums = &scores.values[8 * rows + 4 * eight];
-          if constexpr (kIsFloat8) {
-            add_widened<kType>(sums, queries.column_step(2 * block), four[2 * eight]);
-            add_widened<kType>(sums, queries.column_step(2 * block + 1), four[2 * eight + 1]);
-          } else {
-            ptx::mma<kType>(sums, queries.column_step(block), four[2 * eight], four[2 * eight + 1]);
-          }
-        }
+    for (int word = 0; word < 4; ++word) {
+      const u32 bits = fragment.words[word];
+      if constexpr (kIsSplit) {
+        // Cheaper than the instruction. A NaN that it loses is kept by the low part.
+        high[word] = (bits + 0x1000) & 0xffffe000;
+        low[word] = __float_as_uint(__uint_as_float(bits) - __uint_as_float(high[word]));
+      } else {
+        high[word] = kType == Element::Float32 ? ptx::round_to_tf32(bits) : bits;
       }
     }
   }
-
-  // output += weights * this
-  template <Element kType>
-  TILEWISE_INLINE void add_weighted(Accumulator<kColumns>& output,
-                                    const RegisterTile<kType, kRows>& weights) const {
-#pragma unroll
-    for (int rows = 0; rows < kRows / kStep; ++rows) {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        u32 four[4];
-        ptx::load_matrices_transposed(
-            four, matrix_row(rows, block, ptx::lane() / 8 % 2, ptx::lane() / 16));
-#pragma unroll
-        for (int unit = 0; unit < 2; ++unit) {
-          const u32 upper = four[2 * unit];
-          const u32 lower = four[2 * unit + 1];
-          const u32* left = weights.column_step(rows);
-          if constexpr (kIsFloat8) {
-            float* sums = &output.values[16 * block + 8 * unit];
-            add_widened<kType>(sums, left, __byte_perm(upper, lower, 0x6420));
-            add_widened<kType>(sums + 4, left, __byte_perm(upper, lower, 0x7531));
-          } else {
-            ptx::mma<kType>(&output.values[8 * block + 4 * unit], left, upper, lower);
-          }
-        }
-      }
-    }
-  }
-
-  // With FP8, `add_weighted` leaves lane t with columns 4t, 4t + 2, 4t + 1 and 4t + 3 of every 16.
-  TILEWISE_INLINE static void put_in_order(Accumulator<kColumns>& output, int half) {
-    if constexpr (kIsFloat8) {
-      const int source = ptx::lane() / 4 * 4 + ptx::lane() % 4 / 2;
-#pragma unroll
-      for (int first = 0; first < output.kPerRow; first += 4) {
-        float ordered[4];
-#pragma unroll
-        for (int element = 0; element < 4; ++element) {
-          const int lane = source + element / 2 * 2;
-          const int held = first + element % 2 * 2;
-          const float for_even = ptx::from_lane(output.at(half, held), lane);
-          const float for_odd = ptx::from_lane(output.at(half, held + 1), lane);
-          ordered[element] = ptx::lane() % 2 == 0 ? for_even : for_odd;
-        }
-#pragma unroll
-        for (int element = 0; element < 4; ++element) {
-          output.at(half, first + element) = ordered[element];
-        }
-      }
-    }
-  }
-
- private:
-  // A block is 16 rows of 32 bytes, which make two by two matrices.
-  static constexpr int kBlocks = kRowBytes / 32;
-  static_assert(kRowBytes % 32 == 0 && kRows % kStep == 0);
-
-  [[nodiscard]] TILEWISE_INLINE u32 matrix_row(int rows, int block, int down, int across) const {
-    return pairs_.address(rows * kStep + down * 8 + ptx::lane() % 8, block * kStep + across * 8);
-  }
-
-  template <Element kType>
-  TILEWISE_INLINE static void add_widened(float* sums, const u32* left, u32 four_float8) {
-    ptx::mma<kType>(sums, left, ptx::widen_float8_pair<kType>(static_cast<u16>(four_float8)),
-                    ptx::widen_float8_pair<kType>(static_cast<u16>(four_float8 >> 16)));
-  }
-
-  SharedTile<Element::Float16, kRows, kRowBytes / 2> pairs_;
 };
+
+// Adds kRun steps to 16 x 16 sums. With kSwapped, each sum is bit for bit that of the transposed
+// product.
+template <bool kSwapped, Element kType, int kRun>
+TILEWISE_INLINE void multiply_add(float* sums, const Factor<kType> (&a)[kRun],
+                                  const Factor<kType> (&b)[kRun]) {
+#pragma unroll
+  for (int word = 0; word < 4; word += 2) {
+    const auto add = [&](float* into, const u32* left, const u32* right) {
+      ptx::mma<kType>(into, left, right[word], right[word + 1]);
+    };
+    if constexpr (Factor<kType>::kIsSplit) {
+      // Tensor cores round towards zero, which would build up over a long sum.
+      float run[4] = {};
+#pragma unroll
+      for (int step = 0; step < kRun; ++step) {
+        add(run, kSwapped ? a[step].high : a[step].low, kSwapped ? b[step].low : b[step].high);
+        add(run, kSwapped ? a[step].low : a[step].high, kSwapped ? b[step].high : b[step].low);
+      }
+#pragma unroll
+      for (int step = 0; step < kRun; ++step) {
+        add(run, a[step].high, b[step].high);
+      }
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        sums[2 * word + index] += run[index];
+      }
+    } else {
+      add(sums + 2 * word, a[0].high, b[0].high);
+    }
+  }
+}
+
+// Scores must be rounded alike by every kernel, whichever way round it has them.
+enum class Role : u8 { Scores, SwappedScores, Other };
+
+// left(tile, step) and right(column, step) give fragments. Long sums over shared memory stay loops.
+template <Element kType, int kSteps, int kUnroll, Role kRole = Role::Other, int kTiles,
+          int kColumns, class Left, class Right>
+TILEWISE_INLINE void add_steps(Accumulator<kColumns> (&sums)[kTiles], const Left& left,
+                               const Right& right) {
+  constexpr int kRun = Factor<kType>::kIsSplit && kRole == Role::Other && kTiles == 1 ? 2 : 1;
+  const auto add_run = [&](int first) {
+    Factor<kType> lefts[kTiles][kRun];
+#pragma unroll
+    for (int index = 0; index < kTiles * kRun; ++index) {
+      lefts[index / kRun][index % kRun] = Factor<kType>(left(index / kRun, first + index % kRun));
+    }
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      Factor<kType> rights[kRun];
+#pragma unroll
+      for (int step = 0; step < kRun; ++step) {
+        rights[step] = Factor<kType>(right(column, first + step));
+      }
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        multiply_add<kRole == Role::SwappedScores>(&sums[tile].values[column / 2], lefts[tile],
+                                                   rights);
+      }
+    }
+  };
+  constexpr int kRounds = kSteps > kUnroll ? kSteps / kUnroll : 0;
+#pragma unroll 1
+  for (int round = 0; round < kRounds; ++round) {
+#pragma unroll
+    for (int step = 0; step < kUnroll; step += kRun) {
+      add_run(round * kUnroll + step);
+    }
+  }
+#pragma unroll
+  for (int step = kRounds * kUnroll; step < kSteps; step += kRun) {
+    add_run(step);
+  }
+}
+
+// Without a loop, FP32's factors are all split at once, and spill.
+template <Element kType, int kSteps>
+inline constexpr int kUnrolledSteps = kType != Element::Float32 ? 16
+                                      : kSteps > 4              ? 4
+                                                                : 2;
+
+// sums = a * transpose(b), over all of b's columns.
+template <bool kSwapped = false, int kTiles, int kColumns, class A, class B>
+TILEWISE_INLINE void multiply_by_rows(Accumulator<kColumns> (&sums)[kTiles], const A& a,
+                                      const TileView<B>& b) {
+#pragma unroll
+  for (auto& each : sums) {
+    each.clear();
+  }
+  constexpr int kSteps = B::kRowBytes / kStepBytes;
+  add_steps<B::kType, kSteps, kUnrolledSteps<B::kType, kSteps>,
+            kSwapped ? Role::SwappedScores : Role::Scores>(
+      sums, [&](int tile, int step) { return a.left(tile * kWarpRows, step); },
+      [&](int row, int step) { return b.right_of_rows(row, step); });
+}
+
+// sums += a * b, over all of b's rows.
+template <int kTiles, int kColumns, class A, class B>
+TILEWISE_INLINE void add_product(Accumulator<kColumns> (&sums)[kTiles], const TileView<A>& a,
+                                 const TileView<B>& b) {
+  constexpr int kSteps = B::kRows / kDepth<B::kType>;
+  add_steps<B::kType, kSteps, kUnrolledSteps<B::kType, kSteps>>(
+      sums, [&](int tile, int step) { return a.left(tile * kWarpRows, step); },
+      [&](int column, int step) { return b.right_of_columns(column, step); });
+}
+
+template <bool kZeroesNegatives = false, int kTiles, int kColumns, class B>
+TILEWISE_INLINE void add_product(Accumulator<kColumns> (&sums)[kTiles],
+                                 const Accumulator<B::kRows> (&a)[kTiles], const TileView<B>& b) {
+  constexpr int kSteps = B::kRows / kDepth<B::kType>;
+  add_steps<B::kType, kSteps, kSteps>(
+      sums,
+      [&](int tile, int step) { return fragment_of<B::kType, kZeroesNegatives>(a[tile], step); },
+      [&](int column, int step) { return b.right_of_columns(column, step); });
+}
+
+// sums += transpose(a) * b, over all of their rows.
+template <int kTiles, int kColumns, class A, class B>
+TILEWISE_INLINE void add_transposed_product(Accumulator<kColumns> (&sums)[kTiles],
+                                            const TileView<A>& a, const TileView<B>& b) {
+  constexpr int kSteps = B::kRows / kDepth<B::kType>;
+  add_steps<B::kType, kSteps, kUnrolledSteps<B::kType, kSteps>>(
+      sums, [&](int tile, int step) { return a.transposed_left(tile * kWarpRows, step); },
+      [&](int column, int step) { return b.right_of_columns(column, step); });
+}
+
+template <bool kZeroesNegatives = false, int kTiles, int kColumns, class Tile>
+TILEWISE_INLINE void store(const Accumulator<kColumns> (&source)[kTiles],
+                           const TileView<Tile>& destination) {
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+#pragma unroll
+    for (int step = 0; step < kColumns / kDepth<Tile::kType>; ++step) {
+      destination.store_left(tile * kWarpRows, step,
+                             fragment_of<Tile::kType, kZeroesNegatives>(source[tile], step));
+    }
+  }
+}
 
 }  // namespace tilewise::tile

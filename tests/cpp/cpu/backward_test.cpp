@@ -68,10 +68,11 @@ TEST_P(CpuBackward, RandomShapesStridesAndOptions) {
 }
 
 TEST_P(CpuBackward, HeadDimensions) {
-  for (const int dim : {1, 2, 15, 17, 64, 80, 127, 128, 255, 256}) {
+  for (const int dim : {1, 2, 15, 17, 64, 80, 127, 128, 255, 256, 257, 512}) {
     SCOPED_TRACE("dim " + std::to_string(dim));
     expect_accurate(
-        Call(GetParam(), {.queries = 51, .keys = 21, .dim = dim, .value_dim = 257 - dim}));
+        Call(GetParam(),
+             {.queries = 51, .keys = 21, .dim = dim, .value_dim = (dim <= 256 ? 257 : 769) - dim}));
   }
 }
 

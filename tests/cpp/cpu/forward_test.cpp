@@ -21,11 +21,13 @@ TEST_P(CpuForward, RandomShapesStridesAndOptions) {
 }
 
 TEST_P(CpuForward, HeadDimensions) {
-  for (const int dim : {1, 2, 15, 16, 17, 64, 80, 127, 128, 255, 256}) {
+  for (const int dim : {1, 2, 15, 16, 17, 64, 80, 127, 128, 255, 256, 257, 512}) {
     for (const int queries : {3, 19}) {
       SCOPED_TRACE("dim " + std::to_string(dim) + ", queries " + std::to_string(queries));
-      expect_accurate(
-          Call(GetParam(), {.queries = queries, .keys = 21, .dim = dim, .value_dim = 257 - dim}));
+      expect_accurate(Call(GetParam(), {.queries = queries,
+                                        .keys = 21,
+                                        .dim = dim,
+                                        .value_dim = (dim <= 256 ? 257 : 769) - dim}));
     }
   }
 }

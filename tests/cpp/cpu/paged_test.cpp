@@ -126,6 +126,13 @@ TEST_P(CpuPaged, EveryFloat8Value) {
   }
 }
 
+TEST_P(CpuPaged, TheWidestHeads) {
+  for (const int dim : {575, 576}) {
+    const Sizes sizes = {.queries = 2, .keys = 21, .heads = 2, .dim = dim, .value_dim = 512};
+    expect_accurate(PagedCall(Call(GetParam(), sizes), {.page_size = 4}));
+  }
+}
+
 TEST_P(CpuPaged, FewerKeysThanSplitsAndOneSink) {
   PagedCall call(Call::probe(GetParam(), {.keys = 3}), {.page_size = 2});
   on_every_path([&] { expect_everywhere(call.run().out, 2); });

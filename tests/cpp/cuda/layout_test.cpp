@@ -17,8 +17,8 @@ TEST(Layout, TheSwizzleFillsATileAndSpreadsAColumnOverAllBanks) {
   for (int column = 0; column < kColumns; ++column) {
     std::set<unsigned> banks;
     for (int row = 0; row < kRows; ++row) {
-      offsets.insert(swizzled_offset(kRows, row, column));
-      banks.insert(swizzled_offset(kRows, row, column) / 16 % 8);
+      offsets.insert(swizzled_offset(kRows, row, 2 * column));
+      banks.insert(swizzled_offset(kRows, row, 2 * column) / 16 % 8);
     }
     EXPECT_EQ(banks.size(), 8U);
   }
@@ -59,14 +59,15 @@ TEST(Layout, ElementsBeforeAColumnAreCounted) {
 void expect_tile_at(const core::Strided& tensor, int batch, int head, int first, int count) {
   constexpr int kTileRows = 128;
   const cuda::TensorMapShape map = cuda::describe_rows(tensor, 64, kTileRows);
-  const RowMapPlace place = RowMapPlace::of(tensor, batch, head, first, kTileRows - count);
+  const int size = core::size_of(tensor.type);
+  const RowMapPlace place = RowMapPlace::of(tensor, size, batch, head, first, kTileRows - count);
   EXPECT_EQ(map.address, tensor.data);
   EXPECT_EQ(map.sizes[1] - place.row, static_cast<std::uint64_t>(count));
   EXPECT_LT(static_cast<std::uint64_t>(place.fine), map.sizes[2]);
   EXPECT_LT(static_cast<std::uint64_t>(place.coarse), map.sizes[3]);
   const std::uint64_t offset = place.row * map.stride_bytes[0] + place.fine * map.stride_bytes[1] +
                                place.coarse * map.stride_bytes[2];
-  EXPECT_EQ(static_cast<core::i64>(offset), 2 * tensor.index(batch, head, first));
+  EXPECT_EQ(static_cast<core::i64>(offset), size * tensor.index(batch, head, first));
 }
 
 TEST(RowMap, ATileStartsAtItsFirstRowAndEndsAfterItsLast) {
@@ -82,6 +83,8 @@ TEST(RowMap, ATileStartsAtItsFirstRowAndEndsAfterItsLast) {
     }
   }
   expect_tile_at({&base, 512, 64, 0, 1, core::Element::BFloat16}, 2, 1, 0, 1);
+  expect_tile_at({&base, 512, 64, 0, 1, core::Element::Float8E4M3}, 2, 1, 0, 1);
+  expect_tile_at({&base, 1 << 20, 80, 160, 1, core::Element::Float8E4M3}, 3, 1, 1000, 77);
 }
 
 }  // namespace

@@ -2,15 +2,15 @@
 
 #include <tilewise/error.hpp>
 
+#include "cuda/cards.hpp"
 #include "cuda/launch/backward_choice.hpp"
 #include "cuda/launch/forward_choice.hpp"
+#include "support/errors.hpp"
 
 namespace tilewise::cuda {
 namespace {
 
 using core::Element;
-
-constexpr Hardware kH100 = {132, 50 << 20};
 
 core::Strided tensor(Element type = Element::BFloat16, int misalignment = 0) {
   alignas(16) static char memory[32];
@@ -31,33 +31,65 @@ core::BackwardProblem problem_of(int head_dim, int value_dim, int queries = 4096
   return problem;
 }
 
-void expect_kernels_fit(const core::BackwardProblem& problem) {
-  SCOPED_TRACE(testing::Message() << problem.forward.head_dim << " " << problem.forward.value_dim);
-  const ForwardKernel forward = choose_forward(problem.forward, kH100, {}).kernel;
-  EXPECT_GE(forward.config.tile_columns, 16);
-  EXPECT_LE(forward.shared_bytes(), kernels::sm90::kSharedMemoryBytes);
-  const BackwardChoice backward = choose_backward(problem, kH100, {});
+void expect_kernels_fit(const core::BackwardProblem& problem, const Hardware& hardware) {
+  const ForwardKernel forward = choose_forward(problem.forward, hardware, {}).kernel;
+  EXPECT_GE(forward.shape().tile_columns, 16);
+  EXPECT_LE(forward.shared_bytes(), hardware.shared_bytes);
+  if (problem.forward.q.type == Element::Float8E4M3) {
+    return;
+  }
+  const BackwardChoice backward = choose_backward(problem, hardware, {});
   for (const BackwardPass& pass : backward.passes) {
-    EXPECT_LE(pass.kernel.shared_bytes(), kernels::sm90::kSharedMemoryBytes);
-    if (pass.kernel.config.key_major) {
-      EXPECT_EQ(pass.kernel.config.tile_columns, backward.query_tile_rows);
+    EXPECT_LE(pass.kernel.shared_bytes(), hardware.shared_bytes);
+    if (pass.kernel.shape().key_major) {
+      EXPECT_EQ(pass.kernel.shape().tile_columns, backward.query_tile_rows);
     }
   }
 }
 
-TEST(Planning, EveryPairOfHeadDimensionsFitsInSharedMemory) {
-  for (int head_dim = 16; head_dim <= core::kMaxHeadDim; head_dim += 16) {
-    for (int value_dim = 16; value_dim <= core::kMaxHeadDim; value_dim += 16) {
-      core::BackwardProblem problem = problem_of(head_dim, value_dim);
-      expect_kernels_fit(problem);
-      problem.forward.features.get<core::Bias>().operand = tensor(Element::Float32, 4);
-      expect_kernels_fit(problem);
-      problem.forward.features.get<core::Mask>().operand = tensor(Element::Bool, 1);
-      problem.forward.features.get<core::Softcap>().cap = core::Constant::of(1);
-      problem.d_features.of<core::Bias>() = tensor(Element::Float32);
-      expect_kernels_fit(problem);
-    }
-  }
+TEST(Planning, EveryShapeFitsInEachCardsSharedMemory) {
+  for_each_card_and_shape(512, [](const Hardware& card, Element type, int head_dim, int value_dim) {
+    core::BackwardProblem problem = problem_of(head_dim, value_dim);
+    set_type(problem.forward, type);
+    expect_kernels_fit(problem, card);
+    problem.forward.features.get<core::Bias>().operand = tensor(Element::Float32, 4);
+    expect_kernels_fit(problem, card);
+    problem.forward.features.get<core::Mask>().operand = tensor(Element::Bool, 1);
+    problem.forward.features.get<core::Softcap>().cap = core::Constant::of(1);
+    problem.d_features.of<core::Bias>() = tensor(Element::Float32);
+    expect_kernels_fit(problem, card);
+    problem.forward.features.get<core::Alibi>().slopes = tensor(Element::Float32);
+    problem.forward.features.get<core::Sinks>().logits = tensor(Element::Float32);
+    problem.d_features.of<core::Alibi>() = tensor(Element::Float32);
+    expect_kernels_fit(problem, card);
+  });
+}
+
+TEST(Planning, OnlyHopperTakesItsScheduleAndOnlyForWhatItHolds) {
+  const auto is_hoppers = [](int architecture, Element type, int dim) {
+    core::AttentionProblem problem = problem_of(dim, dim).forward;
+    set_type(problem, type);
+    const Hardware hardware = Hardware::of_architecture(architecture);
+    return choose_forward(problem, hardware, {}).kernel.on_hopper() != nullptr;
+  };
+  EXPECT_TRUE(is_hoppers(90, Element::Float16, 256));
+  EXPECT_FALSE(is_hoppers(90, Element::Float16, 264));
+  EXPECT_FALSE(is_hoppers(90, Element::Float32, 64));
+  EXPECT_FALSE(is_hoppers(89, Element::Float16, 64));
+  EXPECT_FALSE(is_hoppers(100, Element::Float16, 64));
+}
+
+TEST(Planning, Float8ProductsAreRefusedWhereThereAreNone) {
+  const auto refuses = [](int architecture, int dim, const char* cause) {
+    core::AttentionProblem problem = problem_of(dim, dim).forward;
+    problem.quantizes = true;
+    return test::throws<InvalidArgument>(
+        [&] { Hardware::of_architecture(architecture).check_products(problem); },
+        {"quantize", cause});
+  };
+  EXPECT_TRUE(refuses(89, 128, "sm_89"));
+  EXPECT_TRUE(refuses(90, 320, "at most 256"));
+  EXPECT_FALSE(refuses(90, 256, ""));
 }
 
 TEST(Planning, OneQueryPacksItsHeadsAndSplitsItsKeys) {
@@ -68,9 +100,9 @@ TEST(Planning, OneQueryPacksItsHeadsAndSplitsItsKeys) {
 
 TEST(Planning, DeterministicRunsAddNothingUpOutOfOrder) {
   core::BackwardProblem problem = problem_of(128, 128);
-  EXPECT_TRUE(choose_backward(problem, kH100, {}).adds_dq);
+  EXPECT_GT(choose_backward(problem, kH100, {}).dq_slices, 0);
   problem.deterministic = true;
-  EXPECT_FALSE(choose_backward(problem, kH100, {}).adds_dq);
+  EXPECT_EQ(choose_backward(problem, kH100, {}).dq_slices, 0);
 
   core::Strided shared_bias = tensor();
   shared_bias.batch_stride = shared_bias.head_stride = 0;
@@ -84,8 +116,8 @@ TEST(Planning, OnlyWantedGradientsAreComputed) {
   problem.dq = problem.dk = {};
   const BackwardChoice choice = choose_backward(problem, kH100, {});
   ASSERT_EQ(choice.passes.size(), 1U);
-  EXPECT_TRUE(choice.passes[0].kernel.config.writes_dv);
-  EXPECT_FALSE(choice.passes[0].kernel.config.differentiates);
+  EXPECT_TRUE(choice.passes[0].kernel.shape().writes_dv);
+  EXPECT_FALSE(choice.passes[0].kernel.shape().differentiates);
 }
 
 TEST(Planning, MoreTilesThanCanBeNumberedAreRefused) {

@@ -59,7 +59,7 @@ TEST_F(DriverStart, Fails) {
 }
 
 TEST(UnusableGpu, NamesAnUnsupportedArchitecture) {
-  EXPECT_TRUE(test::throws<Unavailable>([] { return plan(call_on_gpu(1)); }, {"sm_61", "sm_90"}));
+  EXPECT_TRUE(test::throws<Unavailable>([] { return plan(call_on_gpu(1)); }, {"sm_61", "sm_80"}));
 }
 
 TEST(UnusableGpu, NamesADeviceThatIsNotThere) {

@@ -57,6 +57,19 @@ TEST_F(WholeCall, RunOnlyQueuesWorkOnTheCallersStream) {
   EXPECT_EQ(test::fake_current_device(), -1);
 }
 
+TEST_F(WholeCall, AnOlderGpuIsAskedForNothingOfHoppers) {
+  const test::ScopedVariable older("TILEWISE_FORCE", "architecture=86,shared_kib=99,splits=2");
+  const AttentionPlan planned = plan(tensors);
+  EXPECT_LE(fake.shared_bytes_allowed, 99 * 1024);
+  std::vector<std::byte> workspace(planned.workspace_bytes());
+  planned.run(tensors, {.workspace = workspace.data(), .workspace_bytes = workspace.size()});
+  EXPECT_TRUE(fake.tensor_maps.empty());
+  ASSERT_EQ(fake.launches.size(), 2U);
+  for (const test::RecordedLaunch& launch : fake.launches) {
+    EXPECT_TRUE(launch.attributes.empty());
+  }
+}
+
 TEST_F(WholeCall, AKernelIsLoadedOnceEvenDuringCapture) {
   const auto modules_loaded_by_planning = [&] {
     fake = {};

@@ -1,40 +1,23 @@
 #pragma once
 
-#include "cuda/kernels/backward_parameters.hpp"
+#include "cuda/kernels/backward_shape.hpp"
 #include "cuda/kernels/sm90/limits.hpp"
-#include "cuda/tile/layout.hpp"
 
 namespace tilewise::kernels::sm90 {
 
-// One pass of the backward kernel. A block keeps 128 rows of two tensors and streams the columns
-// of the other two past them. The two ways round are the same computation:
-//
-//                    rows   row values   columns   column values   row gradient
-//   query-major      Q      dO           K         V               dQ
-//   key-major        K      V            Q         dO              dK
-struct BackwardConfig {
+struct BackwardConfig : BackwardShape {
   static constexpr int kWarpgroups = 2;
   static constexpr int kWarps = 4 * kWarpgroups;
   static constexpr int kRows = kWarpgroups * tile::kWarpgroupRows;
-  static constexpr int kThreads = 128 * (kWarpgroups + 1);
-  static constexpr int kFloatBytes = sizeof(float);
 
-  core::Element type = core::Element::BFloat16;
-  int head_dim = 0;  // both rounded up to 16
-  int value_dim = 0;
-  bool key_major = false;
-  bool differentiates = false;  // it computes dS, which all gradients but dV need
-  bool writes_rows = false;
-  bool writes_dv = false;  // key-major only
-  bool adds_dq = false;    // key-major only: its share of dQ goes to FP32 sums in the workspace
-  int tile_columns = 0;
   int row_stages = 1;
   int row_value_stages = 1;
   int column_stages = 2;
   int column_value_stages = 1;
-  int granule = tile::kByTma;
-  bool stores_vectors = true;
-  bool scales_first = false;
+
+  [[nodiscard]] TILEWISE_INLINE static constexpr int threads() { return 128 * (kWarpgroups + 1); }
+  [[nodiscard]] TILEWISE_INLINE static constexpr int tile_rows() { return kRows; }
+  [[nodiscard]] TILEWISE_INLINE constexpr int score_columns() const { return tile_columns; }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_bytes() const {
     return row_stages * tile::tile_bytes(kRows, head_dim) +
@@ -45,8 +28,7 @@ struct BackwardConfig {
   }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int small_bytes() const {
-    return (key_major ? column_stages * kQueryArrays * tile_columns * kFloatBytes : 0) +
-           kBookkeepingBytes;
+    return column_stages * array_bytes() + kBookkeepingBytes;
   }
 
   // For one warp's stores. The widest tiles leave room for less, or none.

@@ -1,15 +1,10 @@
 // A consumer warpgroup of a backward pass: 64 rows against one tile of columns after another.
-// BackwardConfig says what rows and columns are. For each tile,
-//
-//   P  = the weights, rebuilt from rows * columns^T      dV           += P * column values
-//   dP = row values * column values^T                    row gradient += dS * columns
-//   dS = P * (dP - delta)                                dQ           += dS^T * rows
+// BackwardShape says what rows and columns are.
 #pragma once
 
+#include "cuda/kernels/score_gradients.cuh"
 #include "cuda/kernels/sm90/backward_shared.cuh"
-#include "cuda/kernels/sm90/query_values.cuh"
-#include "cuda/tile/softmax.cuh"
-#include "cuda/tile/store.cuh"
+#include "cuda/tile/slices.cuh"
 
 namespace tilewise::kernels::sm90 {
 
@@ -46,10 +41,14 @@ class BackwardConsumer {
         for (int tile = walk_.tiles.begin; tile < walk_.tiles.end; ++tile) {
           step(tile, member == heads - 1 && tile == walk_.tiles.end - 1);
         }
-        variant_.end_gradient();
+        scores_.end_head();
       }
       rows_.release();
-      write_gradients(work);
+      if constexpr (C.adds_dq) {
+        tile::reclaim_slice();
+      }
+      scores_.write(parameters_, thread_rows(work, warp_), visible_, row_gradient_, dv_,
+                    shared_.scratch(warp_));
     });
     if constexpr (C.adds_dq) {
       ptx::wait_for_bulk_writes();
@@ -57,39 +56,21 @@ class BackwardConsumer {
   }
 
  private:
+  using Gradients = ScoreGradients<C, Variant>;
   using Scores = tile::Accumulator<C.tile_columns>;
   using Rounded = tile::RegisterTile<C.type, C.tile_columns>;
-  static constexpr bool kScalesFirst = C.scales_first || Variant::kTransformsScores;
 
   TILEWISE_INLINE void begin_head(const Work& work, int member) {
-    tile::ThreadRows rows = thread_rows(work, warp_);
-    const int head = work.head + member;
-    rows.head[0] = rows.head[1] = head;
-    visible_[0] = visible_from(rows, 0);
-    visible_[1] = visible_from(rows, 1);
-    first_query_tile_ = parameters_.tiles.first_of(problem_, work, head);
-    if constexpr (!C.key_major) {
-      queries_.begin(parameters_.tiles, first_query_tile_, rows);
-    }
-    variant_.begin(problem_, rows);
-    variant_.begin_gradient(parameters_.targets, rows);
+    first_query_tile_ = parameters_.tiles.first_of(problem_, work, work.head + member);
+    visible_ = Gradients::visible_from(problem_.band, thread_rows(work, warp_));
+    scores_.begin_head(parameters_, thread_rows(work, warp_), work.head + member,
+                       first_query_tile_);
     fetch_operands(walk_.tiles.begin);
-  }
-
-  [[nodiscard]] TILEWISE_INLINE core::Range visible_from(const tile::ThreadRows& rows,
-                                                         int half) const {
-    const int index = rows.index[half];
-    if constexpr (C.key_major) {
-      const bool exists = rows.exists[half] && index < rows.sequence.keys;
-      return exists ? problem_.band.queries(rows.sequence, index) : core::Range{};
-    } else {
-      return problem_.band.keys(rows.sequence, index);
-    }
   }
 
   TILEWISE_INLINE void fetch_operands(int tile) {
     if (Variant::kBufferBytes > 0 && tile < walk_.tiles.end) {
-      variant_.fetch(problem_.features, shared_.operands(warp_), tile * C.tile_columns);
+      scores_.fetch(problem_.features, shared_.operands(warp_), tile * C.tile_columns);
     }
   }
 
@@ -106,7 +87,14 @@ class BackwardConsumer {
                                      column_values());
     }
     tile::await<C.differentiates ? 1 : 0>(weights);
-    rebuild_weights(weights, tile);
+    const typename Gradients::Place place = {
+        tile * C.tile_columns, shared_.query_arrays(columns_.stage()), shared_.operands(warp_)};
+    scores_.transform(problem_, place, weights);
+    if (walk_.partial(tile)) {
+      tile::hide_outside(weights, visible_.of, place.first_column);
+    }
+    scores_.subtract_huge(problem_, place, scores_.has_huge(place), weights);
+    scores_.exponentiate(problem_, place, weights);
 
     Rounded rounded;
     if constexpr (C.differentiates) {
@@ -117,7 +105,7 @@ class BackwardConsumer {
       if constexpr (!C.writes_dv) {
         column_values_.release();
       }
-      differentiate(weights, gradients, tile);
+      scores_.differentiate(parameters_, place, weights, gradients);
       rounded.round_from(gradients);
       rounded.pin();
     }
@@ -147,60 +135,11 @@ class BackwardConsumer {
     if constexpr (C.adds_dq) {
       tile::await<C.writes_rows ? 1 : 0>(dq);
       exchange_.release();
-      tile::add_slice_to_global(dq, parameters_.tiles.slice_of(first_query_tile_ + tile, warp_),
-                                shared_.scratch(warp_));
+      tile::add_slice_in_bulk(dq, parameters_.tiles.slice_of(first_query_tile_ + tile, warp_),
+                              shared_.scratch(warp_));
     }
     tile::await<0>(row_gradient_);
     columns_.release();
-  }
-
-  TILEWISE_INLINE void rebuild_weights(Scores& scores, int tile) {
-    const float* staged = shared_.query_arrays(columns_.stage());
-    const float scale = problem_.scale.narrow;
-    if constexpr (kScalesFirst) {
-      scores.scale_rows({scale, scale});
-    }
-    variant_.apply(problem_.features, shared_.operands(warp_), scores, tile * C.tile_columns);
-    if (walk_.partial(tile)) {
-      tile::hide_outside(scores, visible_, tile * C.tile_columns);
-    }
-
-    // As in the forward pass, a huge maximum is subtracted exactly, not in the FMA below.
-    any_is_huge_ = queries_.any_is_huge(staged);
-    float log2_scale = scale * tile::kLog2E;
-    if (kScalesFirst || __builtin_expect(any_is_huge_, false)) {
-      scores.for_each([&](float& score, int half, int element) {
-        score = (kScalesFirst ? score : score * scale) - queries_.at(staged, kExact, half, element);
-      });
-      log2_scale = tile::kLog2E;
-    }
-    scores.for_each([&](float& score, int half, int element) {
-      score =
-          ptx::exp2_approx(fmaf(score, log2_scale, -queries_.at(staged, kOffset, half, element)));
-    });
-    variant_.drop(problem_.features, scores, tile * C.tile_columns);
-  }
-
-  // Turns dP into the gradient of the scaled scores.
-  TILEWISE_INLINE void differentiate(Scores& weights, Scores& gradients, int tile) {
-    const float* staged = shared_.query_arrays(columns_.stage());
-    if (__builtin_expect(any_is_huge_, false)) {
-      gradients.for_each([&](float& gradient, int half, int element) {
-        gradient = is_one_hot(queries_.at(staged, kOffset, half, element)) ? 0 : gradient;
-      });
-    }
-    const float gain = Variant::gain(problem_.features);
-    gradients.for_each([&](float& gradient, int half, int element) {
-      const float weight = weights.at(half, element);
-      const float delta = queries_.at(staged, kDelta, half, element);
-      if constexpr (Variant::kDropsWeights) {
-        gradient = fabsf(weight) * fmaf(weight > 0 ? gradient : 0, gain, -delta);
-      } else {
-        gradient = weight * (gradient - delta);
-      }
-    });
-    variant_.backpropagate(problem_.features, parameters_.targets, shared_.operands(warp_),
-                           gradients, tile * C.tile_columns);
   }
 
   TILEWISE_INLINE void start_dv(const Scores& weights) {
@@ -228,46 +167,6 @@ class BackwardConsumer {
                                                  kCutsQueries ? 0 : group_);
   }
 
-  TILEWISE_INLINE void write_gradients(const Work& work) {
-    const core::BackwardProblem& backward = parameters_.problem;
-    tile::ThreadRows rows = thread_rows(work, warp_);
-    bool is_blind[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if constexpr (C.key_major) {
-        is_blind[half] = visible_[half].size() == 0;
-        rows.head[half] = work.head / parameters_.schedule.head_step;
-      } else {
-        is_blind[half] = sees_nothing(queries_.at(nullptr, kOffset, half, 0));
-      }
-    }
-    if constexpr (C.adds_dq) {
-      tile::reclaim_slice();
-    }
-    if constexpr (C.writes_dv) {
-      write(dv_, Variant::gain(problem_.features), rows, is_blind, backward.dv, problem_.value_dim);
-    }
-    if constexpr (C.writes_rows) {
-      write(row_gradient_, problem_.scale.narrow, rows, is_blind,
-            C.key_major ? backward.dk : backward.dq, problem_.head_dim);
-    }
-  }
-
-  template <class Gradient>
-  TILEWISE_INLINE void write(Gradient& gradient, float factor, const tile::ThreadRows& rows,
-                             const bool (&is_blind)[2], const core::Strided& target, int columns) {
-    gradient.scale_rows({factor, factor});
-    gradient.clear_rows(is_blind);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row =
-          (C.key_major ? rows.sequence.k_start : rows.sequence.q_start) + rows.index[half];
-      tile::store_row<C.type, C.stores_vectors, C.scratch_bytes()>(
-          gradient, half, target.at<core::u16>(rows.batch, rows.head[half], row),
-          rows.exists[half] ? columns : 0, target.column_stride, shared_.scratch(warp_));
-    }
-  }
-
   TILEWISE_INLINE const auto& columns() const { return shared_.columns(columns_.stage()); }
   TILEWISE_INLINE const auto& column_values() const {
     return shared_.column_values(column_values_.stage());
@@ -285,11 +184,9 @@ class BackwardConsumer {
   tile::Cursor<1> exchange_;
 
   core::TileWalk walk_;
-  core::Range visible_[2];
   core::i64 first_query_tile_ = 0;
-  QueryValues<C.key_major, C.tile_columns> queries_;
-  bool any_is_huge_ = false;  // among the current tile's queries
-  Variant variant_;
+  typename Gradients::Visible visible_;
+  Gradients scores_;
   tile::Accumulator<C.writes_rows ? C.head_dim : 0> row_gradient_;
   tile::Accumulator<C.writes_dv ? C.value_dim : 0> dv_;
 };

@@ -24,8 +24,6 @@ class BackwardProducer {
   }
 
  private:
-  static constexpr Side kSide = C.key_major ? Side::Keys : Side::Queries;
-
   TILEWISE_INLINE void claim_work_and_load_columns() {
     const Schedule& schedule = parameters_.schedule;
     WorkQueue& queue = shared_.books().work;
@@ -36,8 +34,8 @@ class BackwardProducer {
 #pragma unroll 1
       for (core::u32 turn = 0; turn < turns; ++turn) {
         Work work;
-        if (schedule.locate<kSide>(problem_, item, C.kRows, work, turn)) {
-          work.walk = schedule.walk<kSide>(problem_.band, work, C.kRows, C.tile_columns);
+        if (schedule.locate<C.side()>(problem_, item, C.kRows, work, turn)) {
+          work.walk = schedule.walk<C.side()>(problem_.band, work, C.kRows, C.tile_columns);
           const Work& announced = queue.slots[slots.stage()];
           announce(queue, slots, work);
           __syncwarp();
@@ -54,7 +52,7 @@ class BackwardProducer {
         const QueryTiles& tiles = parameters_.tiles;
         tile::load_beside(shared_.query_arrays(stages.stage()),
                           tiles.arrays_of(tiles.first_of(problem_, work, span.head) + tile),
-                          kQueryArrays * C.tile_columns * sizeof(float), stages.filled());
+                          C.array_bytes(), stages.filled());
       }
       tile::load_rows<C.granule>(shared_.columns(stages.stage()), &parameters_.column_map,
                                  C.key_major ? problem_.q : problem_.k, span, problem_.head_dim,

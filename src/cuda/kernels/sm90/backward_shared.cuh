@@ -1,10 +1,10 @@
-// The backward kernel's shared memory. BackwardConfig says what rows and columns are.
+// The backward kernel's shared memory. BackwardShape says what rows and columns are.
 #pragma once
 
 #include "cuda/kernels/backward_parameters.hpp"
 #include "cuda/kernels/sm90/backward_config.hpp"
 #include "cuda/kernels/sm90/work_queue.cuh"
-#include "cuda/tile/tiles.cuh"
+#include "cuda/tile/warpgroup_products.cuh"
 
 namespace tilewise::kernels::sm90 {
 

@@ -2,6 +2,7 @@
 // consumer warpgroups. docs/hopper.md derives the schedule.
 #pragma once
 
+#include "cuda/kernels/sm90/float8_consumer.cuh"
 #include "cuda/kernels/sm90/forward_consumer.cuh"
 #include "cuda/kernels/sm90/forward_producer.cuh"
 
@@ -30,10 +31,18 @@ TILEWISE_INLINE void forward(const ForwardParameters& parameters) {
   }
 
   constexpr bool kGathers = C.q_granule != tile::kByTma || C.kv_granule != tile::kByTma;
-  constexpr int kProducerRegisters = C.warpgroups == 3 ? 32 : kGathers || C.paged ? 40 : 24;
+  constexpr int kProducerRegisters = C.warpgroups == 3                      ? 32
+                                     : kGathers || C.paged || C.is_float8() ? 40
+                                                                            : 24;
   specialise_warps<C.warpgroups, kProducerRegisters>(
-      [&](int warp) { ForwardProducer<C, Shared>(parameters, shared).run(warp); },
-      [&](int warp) { ForwardConsumer<C, Variant, Shared>(parameters, shared, warp).run(); });
+      [&](int warp) { ForwardProducer<C, Shared>(parameters, shared, warp).run(); },
+      [&](int warp) {
+        if constexpr (C.is_float8()) {
+          Float8Consumer<C, Variant, Shared>(parameters, shared, warp).run();
+        } else {
+          ForwardConsumer<C, Variant, Shared>(parameters, shared, warp).run();
+        }
+      });
 }
 
 }  // namespace tilewise::kernels::sm90

@@ -1,53 +1,43 @@
 #pragma once
 
-#include "core/strided.hpp"
+#include "cuda/kernels/forward_shape.hpp"
 #include "cuda/kernels/sm90/limits.hpp"
-#include "cuda/tile/layout.hpp"
 
 namespace tilewise::kernels::sm90 {
 
-enum class OutputPath : core::u8 {
-  Vectors,   // rows are contiguous, and start and end on 16 bytes
-  Elements,  // any strides
-  Splits,    // to the workspace, in FP32
-};
-
-// Everything about the forward kernel that is fixed when it is compiled, its variant aside.
-struct ForwardConfig {
-  core::Element type = core::Element::BFloat16;
-  int head_dim = 0;  // both rounded up to 16
-  int value_dim = 0;
-  int warpgroups = 0;    // of consumers; each takes 64 rows
-  int tile_columns = 0;  // keys
+struct ForwardConfig : ForwardShape {
+  int warpgroups = 0;  // of consumers; each takes 64 rows
   int stages = 0;
-  int q_granule = tile::kByTma;
-  int kv_granule = tile::kByTma;
-  OutputPath output = OutputPath::Vectors;
-  bool packs_heads = false;
-  bool scales_first = false;  // the scale cannot be folded into exp2, as it is not a usual one
+  int piece_rows = 0;     // that one TMA copy takes from a page
+  int chunk_columns = 0;  // FP8 only: of V in one product
   bool q_in_registers = false;
   bool takes_turns = false;
   bool skips_rescale = false;
-  bool paged = false;
-  core::Element page_type = core::Element::BFloat16;
-  int piece_rows = 0;  // that one TMA copy takes from a page
-  bool takes_tiles = true;
-  bool takes_shares = false;
 
+  static constexpr int kTransposedStages = 2;
+
+  [[nodiscard]] TILEWISE_INLINE constexpr bool is_float8() const {
+    return type == core::Element::Float8E4M3;
+  }
+  [[nodiscard]] TILEWISE_INLINE constexpr int score_columns() const { return tile_columns; }
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_rows() const {
     return warpgroups * tile::kWarpgroupRows;
   }
   [[nodiscard]] TILEWISE_INLINE constexpr int consumer_warps() const { return 4 * warpgroups; }
-  // A gather takes long enough to be worth the producers' spare warp.
+  // A gather takes long enough to be worth the producers' spare warp, unless that transposes V.
   [[nodiscard]] TILEWISE_INLINE constexpr int query_loaders() const {
-    return q_granule != tile::kByTma && warpgroups > 1 ? 2 : 1;
+    return q_granule != tile::kByTma && warpgroups > 1 && !is_float8() ? 2 : 1;
+  }
+  // Warps that transpose FP8 values. Beside three warpgroups, loaders have no registers to spare.
+  [[nodiscard]] TILEWISE_INLINE constexpr int transposers() const {
+    return warpgroups == 3 ? 2 : 4;
   }
   [[nodiscard]] TILEWISE_INLINE constexpr int threads() const { return 128 * (warpgroups + 1); }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_bytes() const {
-    return tile::tile_bytes(tile_rows(), head_dim) +
-           stages * (tile::tile_bytes(tile_columns, head_dim) +
-                     tile::tile_bytes(tile_columns, value_dim));
+    return bytes_of(tile_rows(), head_dim) +
+           stages * (bytes_of(tile_columns, head_dim) + bytes_of(tile_columns, value_dim)) +
+           (is_float8() ? kTransposedStages * bytes_of(value_dim, tile_columns) : 0);
   }
 
   // For one warp's output. The widest tiles leave room only for the smaller size.

@@ -5,7 +5,8 @@
 // runs beside the first Q K^T of the next.
 #pragma once
 
-#include "cuda/kernels/sm90/forward_epilogue.cuh"
+#include "cuda/kernels/forward_results.cuh"
+#include "cuda/kernels/sm90/forward_shared.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace tilewise::kernels::sm90 {
@@ -29,7 +30,7 @@ class ForwardConsumer {
       return;
     }
     if (group_ == C.warpgroups - 1) {
-      pass_turn();
+      pass_turn<C>(group_);
     }
     Scores scores;
     float shrink[2];
@@ -70,10 +71,10 @@ class ForwardConsumer {
     output_.pin();
     weights_.pin();
     keys_.wait_until_filled();
-    await_turn();
+    await_turn<C>(group_);
     start_scores(scores);
     start_output();
-    pass_turn();
+    pass_turn<C>(group_);
     tile::await<1>(scores);
     weigh(scores, shrink);
     scores.pin();
@@ -129,7 +130,7 @@ class ForwardConsumer {
     softmax_ = {};
     tile::ThreadRows rows = rows_of(work);
     if (C.takes_shares && Variant::kHasParts && work.first_place >= 0) {
-      align_with_members(rows, work.first_place);
+      align_with_members(problem_, work.first_place, rows);
     }
     visible_[0] = problem_.band.keys(rows.sequence, rows.index[0]);
     visible_[1] = problem_.band.keys(rows.sequence, rows.index[1]);
@@ -156,35 +157,10 @@ class ForwardConsumer {
   }
 
   [[nodiscard]] TILEWISE_INLINE tile::ThreadRows rows_of(const Work& work) const {
-    return thread_rows(work, warp_, C.packs_heads ? parameters_.schedule.pack : 1);
-  }
-
-  // Puts each row on its own sequence's diagonal, which lies past the shared prefix.
-  TILEWISE_INLINE void align_with_members(tile::ThreadRows& rows, int first_place) const {
-    const core::Batch& batch = problem_.batch;
-    rows.sequence.queries = 0;
-#pragma unroll
-    for (int& index : rows.index) {
-      const int member = problem_.shared_prefixes.member(first_place + index, batch.sequences);
-      index = batch.sequence(member).keys - 1 - rows.sequence.keys;
-    }
+    return thread_rows(work, warp_, pack_of<C>(parameters_));
   }
 
   TILEWISE_INLINE core::u8* operand_buffer() { return shared_.per_warp[warp_] + C.scratch_bytes(); }
-
-  // Warpgroups start their products in turn, so that one's softmax falls under another's products.
-  TILEWISE_INLINE void await_turn() const {
-    if constexpr (C.takes_turns) {
-      ptx::named_barrier_sync(1 + group_, 2 * ptx::kWarpgroupThreads);
-    }
-  }
-
-  TILEWISE_INLINE void pass_turn() const {
-    if constexpr (C.takes_turns) {
-      const int next = group_ == C.warpgroups - 1 ? 0 : group_ + 1;
-      ptx::named_barrier_arrive(1 + next, 2 * ptx::kWarpgroupThreads);
-    }
-  }
 
   const ForwardParameters& parameters_;
   const core::AttentionProblem& problem_;

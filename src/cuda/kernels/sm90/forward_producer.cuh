@@ -1,9 +1,11 @@
 // The producer warpgroup. One warp each loads K, V and Q, so that none waits behind another's
-// full buffer. The warp for K also claims the work and announces it to all the others.
+// full buffer. The warp for K also claims the work and announces it to all the others. With FP8,
+// the warps also transpose V.
 #pragma once
 
+#include "cuda/kernels/forward_work.cuh"
+#include "cuda/kernels/sm90/float8_values.cuh"
 #include "cuda/kernels/sm90/forward_shared.cuh"
-#include "cuda/kernels/sm90/forward_work.cuh"
 #include "cuda/tile/loaders.cuh"
 #include "cuda/tile/paged_keys.cuh"
 
@@ -12,16 +14,20 @@ namespace tilewise::kernels::sm90 {
 template <ForwardConfig C, class Shared>
 class ForwardProducer {
  public:
-  TILEWISE_INLINE ForwardProducer(const ForwardParameters& parameters, Shared& shared)
-      : parameters_(parameters), problem_(parameters.problem), shared_(shared) {}
+  TILEWISE_INLINE ForwardProducer(const ForwardParameters& parameters, Shared& shared, int warp)
+      : parameters_(parameters),
+        problem_(parameters.problem),
+        shared_(shared),
+        warp_(warp),
+        transposer_(shared, warp) {}
 
-  TILEWISE_INLINE void run(int warp) {
-    if (warp == 0) {
+  TILEWISE_INLINE void run() {
+    if (warp_ == 0) {
       claim_work_and_load_keys();
-    } else if (warp == 1) {
+    } else if (warp_ == 1) {
       load_values();
-    } else if (warp - 2 < C.query_loaders()) {
-      load_queries(C.query_loaders() > 1 ? warp - 2 : 0);
+    } else if (C.is_float8() || warp_ - 2 < C.query_loaders()) {
+      load_queries();
     }
   }
 
@@ -33,7 +39,8 @@ class ForwardProducer {
     tile::Cursor<C.stages> stages(shared_.k_barriers);
     for_each_forward_work<C>(parameters_, [&](const Work& work) {
       announce(shared_.work, slots, work);
-      load_key_tiles(work, stages, shared_.k, parameters_.k_map, problem_.k, problem_.head_dim);
+      load_key_tiles(work, stages, shared_.k, parameters_.k_map, problem_.k, problem_.head_dim,
+                     [&] { transposer_.help_with_next_tile(); });
     });
     announce(shared_.work, slots, Work{});
     if constexpr (C.paged) {
@@ -49,25 +56,36 @@ class ForwardProducer {
     }
     tile::Cursor<C.stages> stages(shared_.v_barriers);
     for_each_announced(shared_.work, [&](const Work& work) {
-      load_key_tiles(work, stages, shared_.v, parameters_.v_map, problem_.v, problem_.value_dim);
+      // A tile is transposed while the next one arrives.
+      bool has_loaded = false;
+      load_key_tiles(work, stages, shared_.v, parameters_.v_map, problem_.v, problem_.value_dim,
+                     [&] {
+                       if (has_loaded) {
+                         transposer_.help_with_next_tile();
+                       }
+                       has_loaded = true;
+                     });
+      if (has_loaded) {
+        transposer_.help_with_next_tile();
+      }
     });
   }
 
-  template <class Tile>
+  template <class Tile, class AfterEach>
   TILEWISE_INLINE void load_key_tiles(const Work& work, tile::Cursor<C.stages>& stages, Tile* tiles,
                                       const TensorMap& map, const core::Strided& tensor,
-                                      int columns) {
+                                      int columns, const AfterEach& after_each) {
     if constexpr (C.paged) {
-      load_from_pages(work, stages, tiles, map, tensor, columns);
+      load_from_pages(work, stages, tiles, map, tensor, columns, after_each);
     } else {
-      load_from_rows(work, stages, tiles, map, tensor, columns);
+      load_from_rows(work, stages, tiles, map, tensor, columns, after_each);
     }
   }
 
-  template <class Tile>
+  template <class Tile, class AfterEach>
   TILEWISE_INLINE void load_from_pages(const Work& work, tile::Cursor<C.stages>& stages,
                                        Tile* tiles, const TensorMap& map, const core::Strided& pool,
-                                       int columns) {
+                                       int columns, const AfterEach& after_each) {
     const core::Pages& pages = problem_.pages;
     const auto keys = tile::PagedKeys::of(problem_.band, work.sequence, work.batch,
                                           work.head / problem_.group_size());
@@ -83,20 +101,21 @@ class ForwardProducer {
                                                  keys.seen.end - key, stages.filled());
       } else {
         const auto row_address = [&](int row) {
-          return keys.template row<tile::Stored<C.page_type>>(
+          return keys.template row<tile::Stored<C.kv_type>>(
               pool, pages.checked(keys.look_up(pages, first + row)));
         };
         stages.wait_until_empty();
-        tile::gather<C.kv_granule, C.page_type>(tiles[stages.stage()], pool, columns, row_address,
-                                                stages.filled());
+        tile::gather<C.kv_granule, C.kv_type>(tiles[stages.stage()], pool, columns, row_address,
+                                              stages.filled());
       }
+      after_each();
     }
   }
 
-  template <class Tile>
+  template <class Tile, class AfterEach>
   TILEWISE_INLINE void load_from_rows(const Work& work, tile::Cursor<C.stages>& stages, Tile* tiles,
                                       const TensorMap& map, const core::Strided& tensor,
-                                      int columns) {
+                                      int columns, const AfterEach& after_each) {
     const int batch = work.batch;
     const int head = work.head / problem_.group_size();
     const int sequence_end = work.sequence.k_start + work.sequence.keys;
@@ -108,34 +127,43 @@ class ForwardProducer {
       stages.wait_until_empty();
       tile::load_rows<C.kv_granule>(tiles[stages.stage()], &map, tensor, rows, columns,
                                     stages.filled());
+      after_each();
     }
   }
 
-  TILEWISE_INLINE void load_queries(int first_group) {
+  TILEWISE_INLINE void load_queries() {
     if constexpr (C.q_granule == tile::kByTma) {
       ptx::prefetch_tensor_map(&parameters_.q_map);
     }
     u32 parity = 1;
     for_each_announced(shared_.work, [&](const Work& work) {
-      if constexpr (C.q_granule == tile::kByTma && !C.q_in_registers) {
-        // Q's buffer is free only just before the next Q is needed, so bring that near early.
-#pragma unroll 1
-        for (int group = 0; group < C.warpgroups; ++group) {
-          tile::prefetch_with_tma(shared_.q[group], &parameters_.q_map, problem_.q,
-                                  query_rows(work, group));
-        }
-      }
-#pragma unroll 1
-      for (int group = first_group; group < C.warpgroups; group += C.query_loaders()) {
-        shared_.q_barriers[group].emptied[0].wait(parity);
-        load_query_tile(work, group);
+      if (!C.is_float8() || warp_ == 2) {
+        load_query_tiles(work, C.query_loaders() > 1 ? warp_ - 2 : 0, parity);
       }
       parity ^= 1;
+      if constexpr (C.is_float8()) {
+#pragma unroll 1
+        for (int tiles = work.walk.tiles.size(); tiles > 0; --tiles) {
+          transposer_.take_next_tile();
+        }
+      }
     });
   }
 
-  [[nodiscard]] TILEWISE_INLINE int pack() const {
-    return C.packs_heads ? parameters_.schedule.pack : 1;
+  TILEWISE_INLINE void load_query_tiles(const Work& work, int first_group, u32 parity) {
+    if constexpr (C.q_granule == tile::kByTma && !C.q_in_registers) {
+      // Q's buffer is free only just before the next Q is needed, so bring that near early.
+#pragma unroll 1
+      for (int group = 0; group < C.warpgroups; ++group) {
+        tile::prefetch_with_tma(shared_.q[group], &parameters_.q_map, problem_.q,
+                                query_rows(work, group));
+      }
+    }
+#pragma unroll 1
+    for (int group = first_group; group < C.warpgroups; group += C.query_loaders()) {
+      shared_.q_barriers[group].emptied[0].wait(parity);
+      load_query_tile(work, group);
+    }
   }
 
   // With packed heads, only the count of these is meaningful.
@@ -154,28 +182,18 @@ class ForwardProducer {
     } else {
       const u32 first = rows.first - work.sequence.q_start;
       const auto row_address = [&](int row) {
-        return row < rows.count ? query_address(work, first + row) : nullptr;
+        return row < rows.count ? query_address<C>(parameters_, work, first + row) : nullptr;
       };
       tile::gather<C.q_granule, C.type>(shared_.q[group], problem_.q, problem_.head_dim,
                                         row_address, filled);
     }
   }
 
-  [[nodiscard]] TILEWISE_INLINE const core::u16* query_address(const Work& work, u32 row) const {
-    const int head = work.head + static_cast<int>(row % pack());
-    const auto query = static_cast<int>(row / pack());
-    if (C.takes_shares && work.first_place >= 0) {
-      const core::Batch& batch = problem_.batch;
-      const int member = problem_.shared_prefixes.member(work.first_place + query, batch.sequences);
-      const int start = batch.packed() ? batch.q_offsets.bounded(member, 0, batch.q_rows - 1) : 0;
-      return problem_.q.at<const core::u16>(member, head, start);
-    }
-    return problem_.q.at<const core::u16>(work.batch, head, work.sequence.q_start + query);
-  }
-
   const ForwardParameters& parameters_;
   const core::AttentionProblem& problem_;
   Shared& shared_;
+  const int warp_;
+  ValueTransposer<C, Shared> transposer_;
 };
 
 }  // namespace tilewise::kernels::sm90

@@ -2,11 +2,9 @@
 // rest.
 #pragma once
 
-#include "cuda/kernels/schedule.hpp"
 #include "cuda/kernels/sm90/limits.hpp"
-#include "cuda/tile/layout.hpp"
+#include "cuda/kernels/work.cuh"
 #include "cuda/tile/pipeline.cuh"
-#include "cuda/tile/thread_rows.cuh"
 
 namespace tilewise::kernels::sm90 {
 
@@ -26,18 +24,6 @@ TILEWISE_INLINE void announce(WorkQueue& queue, WorkCursor& cursor, const Work& 
   cursor.advance();
 }
 
-// Calls handle(item) for this block's items. `claimed` counts those taken after each block's
-// first; without it they are dealt out in turn.
-template <class Handler>
-TILEWISE_INLINE void for_each_claimed(core::u32 items, core::u32* claimed, const Handler& handle) {
-  for (core::u32 item = blockIdx.x; item < items; item += gridDim.x) {
-    handle(item);
-    if (claimed != nullptr) {
-      item = __shfl_sync(ptx::kAllLanes, ptx::lane() == 0 ? atomicAdd(claimed, 1U) : 0, 0);
-    }
-  }
-}
-
 template <class Handler>
 TILEWISE_INLINE void for_each_announced(WorkQueue& queue, const Handler& handle) {
   for (WorkCursor cursor(queue.barriers);; cursor.release()) {
@@ -49,17 +35,6 @@ TILEWISE_INLINE void for_each_announced(WorkQueue& queue, const Handler& handle)
     handle(work);
     __syncwarp();
   }
-}
-
-TILEWISE_INLINE core::TileWalk uniform_walk(const Work& work) {
-  return {{ptx::uniform(work.walk.tiles.begin), ptx::uniform(work.walk.tiles.end)},
-          {ptx::uniform(work.walk.full.begin), ptx::uniform(work.walk.full.end)}};
-}
-
-// `warp` counts among the consumers.
-TILEWISE_INLINE tile::ThreadRows thread_rows(const Work& work, int warp, core::u32 pack = 1) {
-  return tile::ThreadRows::of(work.batch, work.sequence, work.head,
-                              work.first_row + warp * tile::kWarpRows, work.rows, pack);
 }
 
 // The producers hand most of their registers to the consumers. A lone consumer has enough.

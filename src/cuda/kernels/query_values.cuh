@@ -5,14 +5,15 @@
 #include "cuda/tile/thread_rows.cuh"
 #include "cuda/tile/tiles.cuh"
 
-namespace tilewise::kernels::sm90 {
+namespace tilewise::kernels {
 
-template <bool kKeyMajor, int kColumns>
+// A warp has kColumns of the tile's kPitch columns.
+template <bool kKeyMajor, int kColumns, int kPitch>
 class QueryValues;
 
 // Queries are rows: a thread keeps its two in registers.
-template <int kColumns>
-class QueryValues<false, kColumns> {
+template <int kColumns, int kPitch>
+class QueryValues<false, kColumns, kPitch> {
  public:
   TILEWISE_INLINE void begin(const QueryTiles& tiles, core::i64 first_tile,
                              const tile::ThreadRows& rows) {
@@ -41,22 +42,22 @@ class QueryValues<false, kColumns> {
 };
 
 // Queries are columns: their arrays arrive in shared memory with each tile.
-template <int kColumns>
-class QueryValues<true, kColumns> {
+template <int kColumns, int kPitch>
+class QueryValues<true, kColumns, kPitch> {
  public:
   [[nodiscard]] TILEWISE_INLINE float at(const float* staged, QueryArray array, int /*half*/,
                                          int element) const {
-    const auto* pairs = reinterpret_cast<const float2*>(staged + array * kColumns);
+    const auto* pairs = reinterpret_cast<const float2*>(staged + array * kPitch);
     const float2 pair = pairs[element / 2 * 4 + ptx::lane() % 4];
     return element % 2 == 0 ? pair.x : pair.y;
   }
 
   [[nodiscard]] TILEWISE_INLINE bool any_is_huge(const float* staged) const {
     static_assert(kColumns <= 128);
-    const auto* quads = reinterpret_cast<const uint4*>(staged + kExact * kColumns);
+    const auto* quads = reinterpret_cast<const uint4*>(staged + kExact * kPitch);
     const uint4 bits = quads[min(ptx::lane(), kColumns / 4 - 1)];
     return ptx::any_lane((bits.x | bits.y | bits.z | bits.w) != 0);
   }
 };
 
-}  // namespace tilewise::kernels::sm90
+}  // namespace tilewise::kernels

@@ -4,18 +4,21 @@
 
 #include "cuda/kernels/parameters.hpp"
 #include "cuda/kernels/share_search.cuh"
-#include "cuda/kernels/sm90/forward_config.hpp"
-#include "cuda/kernels/sm90/work_queue.cuh"
+#include "cuda/kernels/work.cuh"
+#include "cuda/tile/elements.cuh"
 
-namespace tilewise::kernels::sm90 {
+namespace tilewise::kernels {
 
-template <ForwardConfig C, class Handler>
+template <auto C, class Handler>
 TILEWISE_INLINE void for_each_shared_part(const ForwardParameters& parameters,
                                           const Handler& handle) {
   const core::AttentionProblem& problem = parameters.problem;
-  const ShareSchedule& schedule = parameters.shares;
+  ShareSchedule schedule = parameters.shares;
+  if (!C.takes_tiles && parameters.idle_teams != nullptr) {
+    schedule.idle_teams = __ldcg(parameters.idle_teams);
+  }
   const int pack = parameters.schedule.pack;
-  const core::u32 workers = schedule.teams * problem.kv_heads;
+  const core::u32 workers = (schedule.teams - schedule.idle_teams) * problem.kv_heads;
 #pragma unroll 1
   for (core::u32 worker = blockIdx.x; worker < workers; worker += gridDim.x) {
     const int head = static_cast<int>(worker % problem.kv_heads) * pack;
@@ -44,7 +47,7 @@ TILEWISE_INLINE void for_each_shared_part(const ForwardParameters& parameters,
   }
 }
 
-template <ForwardConfig C, class Handler>
+template <auto C, class Handler>
 TILEWISE_INLINE void for_each_whole_tile(const ForwardParameters& parameters,
                                          const Handler& handle) {
   const core::AttentionProblem& problem = parameters.problem;
@@ -61,7 +64,7 @@ TILEWISE_INLINE void for_each_whole_tile(const ForwardParameters& parameters,
   });
 }
 
-template <ForwardConfig C, class Handler>
+template <auto C, class Handler>
 TILEWISE_INLINE void for_each_forward_work(const ForwardParameters& parameters,
                                            const Handler& handle) {
   const auto with_a_tile = [&](Work work) {
@@ -80,4 +83,38 @@ TILEWISE_INLINE void for_each_forward_work(const ForwardParameters& parameters,
   }
 }
 
-}  // namespace tilewise::kernels::sm90
+template <auto C>
+TILEWISE_INLINE int pack_of(const ForwardParameters& parameters) {
+  return C.packs_heads ? parameters.schedule.pack : 1;
+}
+
+// `row` counts from the start of the work's sequence.
+template <auto C>
+TILEWISE_INLINE const void* query_address(const ForwardParameters& parameters, const Work& work,
+                                          core::u32 row) {
+  using Value = const tile::Stored<C.type>;
+  const core::AttentionProblem& problem = parameters.problem;
+  const int head = work.head + static_cast<int>(row % pack_of<C>(parameters));
+  const auto query = static_cast<int>(row / pack_of<C>(parameters));
+  if (C.takes_shares && work.first_place >= 0) {
+    const core::Batch& batch = problem.batch;
+    const int member = problem.shared_prefixes.member(work.first_place + query, batch.sequences);
+    const int start = batch.packed() ? batch.q_offsets.bounded(member, 0, batch.q_rows - 1) : 0;
+    return problem.q.at<Value>(member, head, start);
+  }
+  return problem.q.at<Value>(work.batch, head, work.sequence.q_start + query);
+}
+
+// Puts each row on its own sequence's diagonal, which lies past the shared prefix.
+TILEWISE_INLINE void align_with_members(const core::AttentionProblem& problem, int first_place,
+                                        tile::ThreadRows& rows) {
+  const core::Batch& batch = problem.batch;
+  rows.sequence.queries = 0;
+#pragma unroll
+  for (int& index : rows.index) {
+    const int member = problem.shared_prefixes.member(first_place + index, batch.sequences);
+    index = batch.sequence(member).keys - 1 - rows.sequence.keys;
+  }
+}
+
+}  // namespace tilewise::kernels

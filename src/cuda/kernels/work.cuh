@@ -1,0 +1,43 @@
+// How a block takes its items of work, and a warp its rows of one.
+#pragma once
+
+#include "cuda/kernels/schedule.hpp"
+#include "cuda/tile/thread_rows.cuh"
+
+namespace tilewise::kernels {
+
+// Calls handle(item) for this block's items. `claimed` counts those taken after each block's
+// first; without it they are dealt out in turn.
+template <class Handler>
+TILEWISE_INLINE void for_each_claimed(core::u32 items, core::u32* claimed, const Handler& handle) {
+  for (core::u32 item = blockIdx.x; item < items; item += gridDim.x) {
+    handle(item);
+    if (claimed != nullptr) {
+      item = __shfl_sync(ptx::kAllLanes, ptx::lane() == 0 ? atomicAdd(claimed, 1U) : 0, 0);
+    }
+  }
+}
+
+// For a whole block. What is seldom needed can then be read again, and takes no registers.
+template <class Kept>
+TILEWISE_INLINE const Kept& keep_in_shared(const Kept& work, core::u8* place) {
+  Kept& kept = *reinterpret_cast<Kept*>(place);
+  if (threadIdx.x == 0) {
+    kept = work;
+  }
+  __syncthreads();
+  return kept;
+}
+
+TILEWISE_INLINE core::TileWalk uniform_walk(const Work& work) {
+  return {{ptx::uniform(work.walk.tiles.begin), ptx::uniform(work.walk.tiles.end)},
+          {ptx::uniform(work.walk.full.begin), ptx::uniform(work.walk.full.end)}};
+}
+
+// `part` counts the tile's rows by sixteens.
+TILEWISE_INLINE tile::ThreadRows thread_rows(const Work& work, int part, core::u32 pack = 1) {
+  return tile::ThreadRows::of(work.batch, work.sequence, work.head,
+                              work.first_row + part * tile::kWarpRows, work.rows, pack);
+}
+
+}  // namespace tilewise::kernels

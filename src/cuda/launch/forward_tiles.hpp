@@ -1,0 +1,28 @@
+// Fits the tiles of each schedule's forward kernel to the registers and the shared memory.
+#pragma once
+
+#include "cuda/launch/forward_choice.hpp"
+
+namespace tilewise::cuda {
+
+struct ForwardRequest {
+  const core::AttentionProblem& problem;
+  const Hardware& hardware;
+  const problem::Overrides& forced;
+  kernels::ForwardShape shape;  // with no tile, loaders or output yet
+  std::vector<PartChoice> parts;
+  int pack = 1;
+  core::i64 rows = 0;  // of a typical sequence; with shares, the most that a tile need hold
+};
+
+namespace sm80 {
+KernelChoice<kernels::sm80::ForwardConfig> fit_forward(ForwardRequest request);
+int resident_blocks(const KernelChoice<kernels::sm80::ForwardConfig>& kernel,
+                    const Hardware& hardware);
+}  // namespace sm80
+
+namespace sm90 {
+KernelChoice<kernels::sm90::ForwardConfig> fit_forward(ForwardRequest request);
+}  // namespace sm90
+
+}  // namespace tilewise::cuda

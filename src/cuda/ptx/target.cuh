@@ -1,0 +1,12 @@
+// What a whole program is compiled for. Its first lines define the macros.
+#pragma once
+
+namespace tilewise::ptx {
+
+// Whose instructions may be used: 80 for sm_80. It is older than the GPU's when that is forced.
+inline constexpr int kArchitecture = TILEWISE_ARCHITECTURE;
+
+// Results must be as accurate as FP32, so the shortcuts that 16 bits would hide are not taken.
+inline constexpr bool kFullPrecision = TILEWISE_FULL_PRECISION;
+
+}  // namespace tilewise::ptx
