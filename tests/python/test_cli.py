@@ -100,14 +100,51 @@ def test_precompile_notices_a_cache_that_the_library_will_not_use(run, tmp_path)
     assert_refused(run("precompile", "--arch", "sm_90"), "did not keep")
 
 
-def test_precompile_adds_the_kernels_for_training(run, monkeypatch, tmp_path):
+@pytest.fixture
+def kernels_for(run, monkeypatch, tmp_path):
+    """The names of the kernels that these options would compile."""
     command, asked = importlib.import_module("tilewise._cli.precompile"), []
     monkeypatch.setattr(command, "_compile", lambda kernels: asked.append(set(kernels)) or 0)
     monkeypatch.setenv("TILEWISE_CACHE_DIR", str(tmp_path))
-    for options in ("", "--backward", "--backward --features dropout"):
-        assert run("precompile", "--arch", "sm_90", "--dim", "64", *options.split()).returncode == 0
-    assert asked[0] < asked[1] < asked[2]
-    assert any("backward" in name and "Dropout" in name for name in asked[2])
+
+    def names(options):
+        result = run("precompile", "--arch", "sm_90", "--dim", "64", *options.split())
+        assert result.returncode == 0, result.stderr
+        return asked.pop()
+
+    return names
+
+
+@pytest.mark.parametrize(
+    ("base", "addition", "word"),
+    [
+        ("", "--backward", "backward"),
+        ("--backward", "--features dropout", "Dropout"),
+        ("", "--page-size 16", "decode"),
+        ("--page-size 16", "--features tree_mask", "TreeMask"),
+        ("--page-size 16", "--features float8", "KeyScale"),
+        ("--page-size 16 --dim 576:512", "--features latent", "decode"),
+        ("--dtype float32", "--features tf32", "forward"),
+        ("", "--features quantize", "quantize"),
+        ("--dtype bfloat16", "--dtype bfloat16,float8_e4m3fn", "ValueScale"),
+        ("--arch sm_80", "--backward", "backward"),
+        ("--arch sm_120", "--dim 64,512", "512"),
+    ],
+)
+def test_each_option_of_precompile_adds_its_kernels(kernels_for, base, addition, word):
+    before, after = kernels_for(base), kernels_for(f"{base} {addition}")
+    assert before < after
+    assert any(word in name for name in after - before), after - before
+
+
+def test_precompile_applies_each_option_where_it_can(kernels_for):
+    mixed = "--dtype bfloat16,float32 --dim 64,512 --backward --features tf32 --features quantize"
+    parts = [
+        "--dtype bfloat16 --dim 64,512 --backward",
+        "--dtype bfloat16 --features quantize",
+        "--dtype float32 --dim 64,512 --backward --features tf32",
+    ]
+    assert kernels_for(mixed) == set().union(*map(kernels_for, parts))
 
 
 def test_precompile_refuses_a_cache_that_it_cannot_write(tmp_path):
@@ -121,10 +158,21 @@ def test_precompile_refuses_a_cache_that_it_cannot_write(tmp_path):
     ("arguments", "cause"),
     [
         ("--arch sm_35", "sm_35"),
-        ("--arch sm_90 --dtype float32", "--dtype is 'float32'"),
+        ("--arch sm_90 --dtype float64", "--dtype is 'float64'"),
         ("--arch sm_90 --dim 64,big", "--dim is 'big'"),
         ("--arch sm_90 --dim 64:", "--dim is ''"),
-        ("--arch sm_90 --dim 512", "512"),
+        ("--arch sm_90 --dim 576:512", "above 512 need --page-size"),
+        ("--arch sm_90 --dim 640:512 --page-size 16", "640"),
+        ("--arch sm_90 --page-size 0", "--page-size is '0'"),
+        ("--arch sm_90 --features latent", "latent needs --page-size"),
+        ("--arch sm_90 --features latent --page-size 16 --dim 64:128", "V no wider than K"),
+        ("--arch sm_90 --features bias,float8 --page-size 16", "bias does not go with --page-size"),
+        ("--arch sm_90 --features tf32", "tf32 needs --dtype float32"),
+        ("--arch sm_90 --features quantize --dtype float32", "needs --dtype float16 or bfloat16"),
+        ("--arch sm_90 --features quantize --dim 512", "up to 256"),
+        ("--arch sm_90 --dtype float8_e4m3fn --backward", "FP8 has no backward"),
+        ("--arch sm_80 --dtype float8_e4m3fn", "need sm_90"),
+        ("--arch sm_120 --features quantize", "need sm_90"),
         ("--arch sm_90 --features bias,magic", "--features is 'magic'"),
     ],
 )

@@ -1,6 +1,5 @@
 """`tilewise precompile`"""
 
-import itertools
 import os
 import tempfile
 import time
@@ -13,24 +12,22 @@ import typer
 from .. import _core
 from . import terminal
 from .errors import CommandError
+from .kernel_calls import DTYPES, FEATURES, HALF_TYPES, possible_calls
 from .options import comma_list, one_of, positive_integers
-
-_DTYPES = ("float16", "bfloat16")
-_DENSE_FEATURES = ("bias", "mask", "dropout")
-_PAGED_FEATURES = ("float8", "tree_mask")
-_FEATURES = ("softcap", "alibi", "sinks", *_DENSE_FEATURES, *_PAGED_FEATURES)
 
 
 def precompile(
-    arch: Annotated[str, typer.Option(help="The GPU architecture, such as sm_90.")],
-    dtype: Annotated[str, typer.Option(help="Element types.")] = ",".join(_DTYPES),
+    arch: Annotated[str, typer.Option(help="The GPU architecture: sm_80 or a later one.")],
+    dtype: Annotated[str, typer.Option(help=f"Element types: {', '.join(DTYPES)}.")] = ",".join(
+        HALF_TYPES
+    ),
     dim: Annotated[
         str, typer.Option(help="Head dimensions; 192:128 gives V a dimension of its own.")
     ] = "64,128,256",
     features: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"Also compile for calls that use these together: {', '.join(_FEATURES)}. "
+            help=f"Also compile for calls that use these together: {', '.join(FEATURES)}. "
             "Repeat for each combination."
         ),
     ] = None,
@@ -42,20 +39,20 @@ def precompile(
     ] = None,
 ) -> None:
     """Compile GPU kernels into the cache ahead of their first use. Needs no GPU."""
-    dtypes = [one_of("--dtype", name, _DTYPES) for name in comma_list(dtype)]
+    dtypes = [one_of("--dtype", name, DTYPES) for name in comma_list(dtype)]
     dims = [_head_and_value_dim(entry) for entry in comma_list(dim)]
     combinations = [
-        [one_of("--features", name, _FEATURES) for name in comma_list(text)]
+        tuple(one_of("--features", name, FEATURES) for name in comma_list(text))
         for text in features or []
     ]
     page_sizes = [] if page_size is None else positive_integers("--page-size", page_size)
-    calls = [call for used in [[], *combinations] for call in _calls(used, page_sizes, backward)]
+    calls = possible_calls(dtypes, dims, combinations, page_sizes, backward)
     start = time.perf_counter()
     try:
         kernels = {}
-        for type_name, pair, call in itertools.product(dtypes, dims, calls):
-            kernel_set = _core.KernelSet(arch, type_name, *pair, *call)
-            kernels.update(dict.fromkeys(_core.kernel_names(kernel_set), kernel_set))
+        for call in calls:
+            for kernel_set in call.kernel_sets(arch):
+                kernels.update(dict.fromkeys(_core.kernel_names(kernel_set), kernel_set))
         folder = _writable_cache()
         cached = _compile(kernels)
     except (RuntimeError, TypeError, ValueError) as error:
@@ -64,21 +61,6 @@ def precompile(
         f"{len(kernels)} kernels for {arch} are in {folder}: {len(kernels) - cached} compiled, "
         f"{cached} already there ({time.perf_counter() - start:.1f} s)"
     )
-
-
-def _calls(used: list[str], page_sizes: list[int], backward: bool) -> list[tuple[list[str], int]]:
-    """The features and page size of each kind of call that can use these; 0 stands for no pages."""
-    calls = []
-    if not set(used) & set(_PAGED_FEATURES):
-        calls.append(([*used, "backward"] if backward else used, 0))
-    if not set(used) & set(_DENSE_FEATURES):
-        calls += [(used, size) for size in page_sizes]
-    if not calls:
-        raise CommandError(
-            f"no call uses --features {','.join(used)}: {' and '.join(_PAGED_FEATURES)} need "
-            f"--page-size, and do not go with any of {', '.join(_DENSE_FEATURES)}"
-        )
-    return calls
 
 
 def _head_and_value_dim(entry: str) -> tuple[int, int]:
