@@ -46,6 +46,15 @@ TILEWISE_INLINE float partial_dot(const tile::Stored<kType>* a, i64 a_stride,
   return sum;
 }
 
+// In full precision it is a factor, since a logarithm would be rounded too coarsely.
+TILEWISE_INLINE float offset_of(const tile::RowStatistics& state, bool is_huge) {
+  if constexpr (ptx::kFullPrecision) {
+    return __fdiv_rn(1, state.sum);
+  } else {
+    return (is_huge ? 0 : state.max * tile::kLog2E) + log2f(state.sum);
+  }
+}
+
 // Fills in one query's place in the arrays; `dot` is sum(dO * O).
 TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const Work& work,
                                     int query, float dot, float* arrays) {
@@ -59,10 +68,7 @@ TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const
     if (state.sum != 0) {
       const bool is_huge = tile::is_huge(state.max);
       const bool one_hot = is_huge && state.sum == 1;
-      const float offset = ptx::kFullPrecision
-                               ? __fdiv_rn(1, state.sum)
-                               : (is_huge ? 0 : state.max * tile::kLog2E) + log2f(state.sum);
-      values[kOffset] = one_hot ? kOneHotOffset : offset;
+      values[kOffset] = one_hot ? kOneHotOffset : offset_of(state, is_huge);
       values[kExact] = is_huge || ptx::kFullPrecision ? state.max : 0;
       values[kDelta] = (one_hot ? 0 : dot) -
                        (d_lse.data == nullptr ? 0 : *d_lse.at<float>(work.batch, work.head, row));

@@ -32,34 +32,40 @@ struct Factor {
   }
 };
 
-// Adds kRun steps to 16 x 16 sums. With kSwapped, each sum is bit for bit that of the transposed
-// product.
+// Adds kRun steps to 16 x 8 sums, whose right operand starts at `word`. With kSwapped, each sum is
+// bit for bit that of the transposed product.
+template <bool kSwapped, Element kType, int kRun>
+TILEWISE_INLINE void add_split_products(float* sums, const Factor<kType> (&a)[kRun],
+                                        const Factor<kType> (&b)[kRun], int word) {
+  // Tensor cores round towards zero, which would build up over a long sum.
+  float run[4] = {};
+  const auto add = [&](const u32* left, const u32* right) {
+    ptx::mma<kType>(run, left, right[word], right[word + 1]);
+  };
+#pragma unroll
+  for (int step = 0; step < kRun; ++step) {
+    add(kSwapped ? a[step].high : a[step].low, kSwapped ? b[step].low : b[step].high);
+    add(kSwapped ? a[step].low : a[step].high, kSwapped ? b[step].high : b[step].low);
+  }
+#pragma unroll
+  for (int step = 0; step < kRun; ++step) {
+    add(a[step].high, b[step].high);
+  }
+#pragma unroll
+  for (int index = 0; index < 4; ++index) {
+    sums[index] += run[index];
+  }
+}
+
 template <bool kSwapped, Element kType, int kRun>
 TILEWISE_INLINE void multiply_add(float* sums, const Factor<kType> (&a)[kRun],
                                   const Factor<kType> (&b)[kRun]) {
 #pragma unroll
   for (int word = 0; word < 4; word += 2) {
-    const auto add = [&](float* into, const u32* left, const u32* right) {
-      ptx::mma<kType>(into, left, right[word], right[word + 1]);
-    };
     if constexpr (Factor<kType>::kIsSplit) {
-      // Tensor cores round towards zero, which would build up over a long sum.
-      float run[4] = {};
-#pragma unroll
-      for (int step = 0; step < kRun; ++step) {
-        add(run, kSwapped ? a[step].high : a[step].low, kSwapped ? b[step].low : b[step].high);
-        add(run, kSwapped ? a[step].low : a[step].high, kSwapped ? b[step].high : b[step].low);
-      }
-#pragma unroll
-      for (int step = 0; step < kRun; ++step) {
-        add(run, a[step].high, b[step].high);
-      }
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        sums[2 * word + index] += run[index];
-      }
+      add_split_products<kSwapped>(sums + 2 * word, a, b, word);
     } else {
-      add(sums + 2 * word, a[0].high, b[0].high);
+      ptx::mma<kType>(sums + 2 * word, a[0].high, b[0].high[word], b[0].high[word + 1]);
     }
   }
 }
