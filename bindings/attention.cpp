@@ -1,4 +1,5 @@
 #include <utility>
+#include <vector>
 
 #include "array_library.hpp"
 #include "module.hpp"
@@ -23,13 +24,51 @@ enum Field : std::size_t {
   kDropoutSeed,
   kQScale,
   kKScale,
-  kVScale
+  kVScale,
+  kBlockMask,
+  kFullBlocks
 };
 
 // The fields of tilewise._call.Gradients.
-enum GradientField : std::size_t { kDOut, kDLse, kDQ, kDK, kDV, kDBias, kDAlibiSlopes, kDSinks };
+enum GradientField : std::size_t {
+  kDOut,
+  kDLse,
+  kDQ,
+  kDK,
+  kDV,
+  kDBias,
+  kDAlibiSlopes,
+  kDSinks,
+  kDParameters
+};
 
-AttentionTensors read_inputs(const ArrayLibrary& library, const nb::tuple& inputs) {
+std::vector<Parameter> read_parameters(const ArrayLibrary& library, const nb::tuple& options) {
+  std::vector<Parameter> parameters;
+  for (const nb::handle pair : variant_parameters(options)) {
+    Parameter& parameter = parameters.emplace_back(nb::str(pair[0]).c_str());
+    const nb::object value = pair[1];
+    if (nb::isinstance<nb::float_>(value)) {
+      parameter.value = nb::cast<double>(value);
+    } else if (nb::isinstance<nb::int_>(value)) {
+      parameter.value = nb::cast<int>(value);
+    } else {
+      parameter.value = library.view(value, parameter.name.c_str());
+    }
+  }
+  return parameters;
+}
+
+std::vector<ParameterGradient> read_parameter_gradients(const ArrayLibrary& library,
+                                                        nb::handle pairs) {
+  std::vector<ParameterGradient> gradients;
+  for (const nb::handle pair : pairs) {
+    gradients.push_back({nb::str(pair[0]).c_str(), library.view(pair[1], "a gradient")});
+  }
+  return gradients;
+}
+
+AttentionTensors read_inputs(const ArrayLibrary& library, const nb::tuple& inputs,
+                             const nb::tuple& options) {
   return {.q = library.view(field(inputs, kQ), "q"),
           .k = library.view(field(inputs, kK), "k"),
           .v = library.view(field(inputs, kV), "v"),
@@ -43,7 +82,10 @@ AttentionTensors read_inputs(const ArrayLibrary& library, const nb::tuple& input
           .dropout_seed = library.optional_view(field(inputs, kDropoutSeed), "dropout_seed"),
           .q_scale = library.optional_view(field(inputs, kQScale), "q_scale"),
           .k_scale = library.optional_view(field(inputs, kKScale), "k_scale"),
-          .v_scale = library.optional_view(field(inputs, kVScale), "v_scale")};
+          .v_scale = library.optional_view(field(inputs, kVScale), "v_scale"),
+          .block_mask = library.optional_view(field(inputs, kBlockMask), "block_mask"),
+          .full_blocks = library.optional_view(field(inputs, kFullBlocks), "full_blocks"),
+          .parameters = read_parameters(library, options)};
 }
 
 GradientTensors read_gradients(const ArrayLibrary& library, const nb::tuple& gradients) {
@@ -55,7 +97,8 @@ GradientTensors read_gradients(const ArrayLibrary& library, const nb::tuple& gra
       .dv = library.optional_view(field(gradients, kDV), "dv"),
       .d_bias = library.optional_view(field(gradients, kDBias), "d_bias"),
       .d_alibi_slopes = library.optional_view(field(gradients, kDAlibiSlopes), "d_alibi_slopes"),
-      .d_sinks = library.optional_view(field(gradients, kDSinks), "d_sinks")};
+      .d_sinks = library.optional_view(field(gradients, kDSinks), "d_sinks"),
+      .d_parameters = read_parameter_gradients(library, field(gradients, kDParameters))};
 }
 
 Output new_out(const ArrayLibrary& library, nb::handle q, const AttentionTensors& tensors,
@@ -73,7 +116,7 @@ nb::tuple attention(const nb::tuple& description, const nb::tuple& inputs,
                     const nb::tuple& option_fields, nb::handle wants_lse, bool wants_state) {
   const ArrayLibrary library(description);
   const AttentionOptions options = read_options(option_fields);
-  AttentionTensors tensors = read_inputs(library, inputs);
+  AttentionTensors tensors = read_inputs(library, inputs, option_fields);
 
   const nb::handle q = field(inputs, kQ);
   const Output out = new_out(library, q, tensors, wants_heads_outermost(option_fields));
@@ -101,7 +144,7 @@ void attention_backward(const nb::tuple& description, const nb::tuple& inputs,
                         const nb::tuple& gradient_fields, bool deterministic) {
   const ArrayLibrary library(description);
   const AttentionOptions options = read_options(option_fields);
-  AttentionTensors tensors = read_inputs(library, inputs);
+  AttentionTensors tensors = read_inputs(library, inputs, option_fields);
   tensors.out = library.view(out, "out");
   tensors.state = library.view(state, "state");
   const GradientTensors gradients = read_gradients(library, gradient_fields);

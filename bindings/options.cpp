@@ -16,8 +16,13 @@ enum Field : std::size_t {
   kHeadsOutermost,
   kDeterministic,
   kQuantize,
-  kAllowTf32
+  kAllowTf32,
+  kBlockSize,
+  kVariant
 };
+
+// The fields of tilewise._call.Variant.
+enum VariantField : std::size_t { kScore, kScoreGradient, kVisible, kParameters };
 
 // tilewise._call.PagedOptions starts with the same fields.
 constexpr std::size_t kBatchInvariant = kSoftcap + 1;
@@ -43,6 +48,19 @@ std::optional<double> read_optional_number(nb::handle value, const char* name) {
   return read_number(value, name, "a number or None");
 }
 
+std::int64_t saturated(nb::handle integer) {
+  const Py_ssize_t value = PyNumber_AsSsize_t(integer.ptr(), nullptr);
+  if (PyErr_Occurred() != nullptr) {
+    throw nb::python_error();
+  }
+  return value;
+}
+
+bool is_pair(nb::handle value) {
+  return (nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value)) &&
+         nb::len(value) == 2;
+}
+
 [[noreturn]] void reject_window(nb::handle window) {
   throw InvalidType(std::string("window is ") + nb::repr(window).c_str() +
                     "; it must be a pair (left, right), each an integer or None");
@@ -56,12 +74,16 @@ std::optional<std::int64_t> read_window_side(nb::handle window, std::size_t inde
   if (PyIndex_Check(side.ptr()) == 0) {
     reject_window(window);
   }
-  // With no exception type given, a huge integer saturates.
-  const Py_ssize_t keys = PyNumber_AsSsize_t(side.ptr(), nullptr);
-  if (PyErr_Occurred() != nullptr) {
-    throw nb::python_error();
+  return saturated(side);
+}
+
+std::int64_t read_block_side(nb::handle size, std::size_t index) {
+  const nb::object side = is_pair(size) ? size[index] : nb::borrow(size);
+  if (PyIndex_Check(side.ptr()) == 0) {
+    throw InvalidType(std::string("block_size is ") + nb::repr(size).c_str() +
+                      "; it must be an integer or a pair (queries, keys)");
   }
-  return keys;
+  return saturated(side);
 }
 
 template <class Options>
@@ -71,8 +93,7 @@ Options read_common_options(const nb::tuple& options) {
                .softcap = read_optional_number(field(options, kSoftcap), "softcap")};
   const nb::handle window = field(options, kWindow);
   if (!window.is_none()) {
-    const bool is_sequence = nb::isinstance<nb::tuple>(window) || nb::isinstance<nb::list>(window);
-    if (!is_sequence || nb::len(window) != 2) {
+    if (!is_pair(window)) {
       reject_window(window);
     }
     read.window_left = read_window_side(window, 0);
@@ -90,7 +111,20 @@ AttentionOptions read_options(const nb::tuple& options) {
   read.dropout = read_number(field(options, kDropout), "dropout");
   read.quantize = static_cast<bool>(nb::bool_(field(options, kQuantize)));
   read.allow_tf32 = static_cast<bool>(nb::bool_(field(options, kAllowTf32)));
+  read.block_queries = read_block_side(field(options, kBlockSize), 0);
+  read.block_keys = read_block_side(field(options, kBlockSize), 1);
+  if (const nb::handle variant = field(options, kVariant); !variant.is_none()) {
+    const auto text = [&](std::size_t index) {
+      return std::string(nb::str(variant[index]).c_str());
+    };
+    read.variant = {text(kScore), text(kScoreGradient), text(kVisible)};
+  }
   return read;
+}
+
+nb::tuple variant_parameters(const nb::tuple& options) {
+  const nb::handle variant = field(options, kVariant);
+  return variant.is_none() ? nb::tuple() : nb::tuple(variant[std::size_t{kParameters}]);
 }
 
 PagedAttentionOptions read_paged_options(const nb::tuple& options) {

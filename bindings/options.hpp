@@ -10,7 +10,10 @@ namespace tilewise::bindings {
 // Converts a tilewise._call.Options. Only types are checked here; the library checks values.
 AttentionOptions read_options(const nanobind::tuple& options);
 
-// The same for a tilewise._call.PagedOptions.
+// Its variant's pairs of a name and a value.
+nanobind::tuple variant_parameters(const nanobind::tuple& options);
+
+// Converts a tilewise._call.PagedOptions.
 PagedAttentionOptions read_paged_options(const nanobind::tuple& options);
 
 bool wants_heads_outermost(const nanobind::tuple& options);

@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include <tilewise/execution.hpp>
 #include <tilewise/tensor.hpp>
+#include <tilewise/variant.hpp>
 
 namespace tilewise {
 
@@ -53,6 +55,17 @@ struct AttentionTensors {
   std::optional<TensorView> q_scale = {};
   std::optional<TensorView> k_scale = {};
   std::optional<TensorView> v_scale = {};
+
+  /// Bool, (batch, heads, blocks of queries, blocks of keys): only blocks that are true are seen,
+  /// and kernels skip the rest. It broadcasts over the first two, and has a batch dimension for
+  /// packed sequences too. Each sequence's blocks start at its first query and key.
+  std::optional<TensorView> block_mask = {};
+  /// Of `block_mask`'s shape: true for blocks all of whose keys the variant's `visible` would show,
+  /// so that it need not be asked.
+  std::optional<TensorView> full_blocks = {};
+
+  /// For `AttentionOptions::variant`. Numbers may differ from the planned ones.
+  std::vector<Parameter> parameters = {};
 };
 
 /// Where the diagonal lies when a sequence has unequal numbers of queries and keys.
@@ -61,7 +74,7 @@ enum class Alignment : std::uint8_t {
   TopLeft,      ///< The first query is on the first key.
 };
 
-/// Scores are scaled, capped, given ALiBi and the bias, and then masked, in that order.
+/// Scores are scaled, capped, given ALiBi and the bias, handed to the variant, and then masked.
 struct AttentionOptions {
   std::optional<double> scale = {};  ///< 1 / sqrt(dim) when empty
   bool causal = false;
@@ -77,12 +90,16 @@ struct AttentionOptions {
   /// Has a GPU quantise Float16 or BFloat16 inputs to FP8 in the workspace, and multiply those.
   /// The CPU computes as usual. There is no backward pass, as there is none for Float8E4M3 inputs.
   bool quantize = false;
+  /// The size of `block_mask`'s blocks: multiples of 16. Multiples of 128 are fastest.
+  std::int64_t block_queries = 128;
+  std::int64_t block_keys = 128;
+  Variant variant = {};
 };
 
 /// A checked call with its kernel chosen. Immutable, cheap to copy, and usable from any thread.
 class AttentionPlan {
  public:
-  /// Checks the arguments and, on a GPU, compiles or loads the kernel. Reads no tensor's memory.
+  /// Checks the arguments, and compiles or loads what is needed. Reads no tensor's memory.
   explicit AttentionPlan(const AttentionTensors& tensors, const AttentionOptions& options = {});
 
   /// How large `Execution::workspace` must be. Zero on the CPU.
@@ -90,8 +107,8 @@ class AttentionPlan {
 
   /// Computes attention for tensors with the planned shapes, strides, types and device.
   /// On a GPU it only launches: it allocates nothing, does not wait, and can be captured in a
-  /// graph. Only
-  /// tensors aligned otherwise than the planned ones may make it compile another kernel.
+  /// graph. Only tensors aligned otherwise than the planned ones may make it compile another
+  /// kernel.
   void run(const AttentionTensors& tensors, const Execution& execution = {}) const;
 
  private:

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include <tilewise/attention.hpp>
 
@@ -20,10 +21,11 @@ struct GradientTensors {
   std::optional<TensorView> d_bias = {};  ///< Summed over the dimensions in which bias has size 1.
   std::optional<TensorView> d_alibi_slopes = {};
   std::optional<TensorView> d_sinks = {};
+  std::vector<ParameterGradient> d_parameters = {};
 };
 
 struct BackwardOptions {
-  /// Equal inputs give equal bits, at some cost in time.
+  /// Equal inputs give equal bits, at some cost in time. A GPU refuses it with `d_parameters`.
   bool deterministic = false;
 };
 

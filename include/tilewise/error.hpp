@@ -34,7 +34,7 @@ class PoolFull : public Error {
   using Error::Error;
 };
 
-/// The back end cannot run on this machine: no driver, no NVRTC, or an unsupported processor.
+/// The back end cannot run on this machine: no driver, no compiler, or an unsupported processor.
 class Unavailable : public Error {
  public:
   using Error::Error;

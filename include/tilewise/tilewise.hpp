@@ -10,3 +10,4 @@
 #include <tilewise/paged_cache.hpp>
 #include <tilewise/sequences.hpp>
 #include <tilewise/tensor.hpp>
+#include <tilewise/variant.hpp>

@@ -6,6 +6,7 @@
 #include "problem/attention.hpp"
 #include "problem/backward.hpp"
 #include "problem/overrides.hpp"
+#include "problem/user_variant.hpp"
 
 namespace tilewise {
 
@@ -14,20 +15,30 @@ struct BackwardPlan::State {
   GradientTensors gradients;
   AttentionOptions options;
   BackwardOptions backward_options;
+  std::shared_ptr<const core::UserCode> code;
   std::optional<cuda::BackwardPlan> gpu;
   bool checks_gpu_lengths = false;
+
+  [[nodiscard]] core::BackwardProblem lower(const AttentionTensors& given,
+                                            const GradientTensors& wanted) const {
+    core::BackwardProblem problem = problem::lower(given, wanted, options, backward_options);
+    problem.forward.features.get<core::UserVariant>().code = code.get();
+    return problem;
+  }
 };
 
 BackwardPlan::BackwardPlan(const AttentionTensors& tensors, const GradientTensors& gradients,
                            const AttentionOptions& options,
                            const BackwardOptions& backward_options) {
   problem::check(tensors, gradients, options);
-  auto state =
-      std::make_shared<State>(State{tensors, gradients, options, backward_options, std::nullopt});
+  auto state = std::make_shared<State>(
+      State{tensors, gradients, options, backward_options,
+            problem::code_of(tensors, options.variant, gradients.d_parameters), std::nullopt});
   if (tensors.q.device.kind == DeviceKind::Cuda) {
-    state->gpu.emplace(problem::lower(tensors, gradients, options, backward_options),
-                       tensors.q.device.index);
+    state->gpu.emplace(state->lower(tensors, gradients), tensors.q.device.index);
     state->checks_gpu_lengths = problem::checking_mode();
+  } else if (state->code) {
+    cpu::compile_variant(state->lower(tensors, gradients).forward);
   }
   state_ = std::move(state);
 }
@@ -41,8 +52,7 @@ void BackwardPlan::run(const AttentionTensors& tensors, const GradientTensors& g
   const State& state = *state_;
   problem::check_as_planned(tensors, state.tensors);
   problem::check_as_planned(gradients, state.gradients);
-  const core::BackwardProblem problem =
-      problem::lower(tensors, gradients, state.options, state.backward_options);
+  const core::BackwardProblem problem = state.lower(tensors, gradients);
   check_run(problem.forward, tensors.q.device, execution, workspace_bytes(),
             state.checks_gpu_lengths);
   if (state.gpu) {

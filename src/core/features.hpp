@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/philox.hpp"
+#include "core/user_variant.hpp"
 #include "core/variant.hpp"
 
 namespace tilewise::core {
@@ -203,7 +204,7 @@ struct PartList : Parts... {
   }
 };
 
-using Features = PartList<QueryScale, KeyScale, Softcap, Alibi, Bias, Mask, TreeMask, Sinks,
-                          Dropout, ValueScale>;
+using Features = PartList<QueryScale, KeyScale, Softcap, Alibi, Bias, UserVariant, Mask, TreeMask,
+                          Sinks, Dropout, ValueScale>;
 
 }  // namespace tilewise::core

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/band.hpp"
+#include "core/block_map.hpp"
 #include "core/features.hpp"
 #include "core/pages.hpp"
 
@@ -30,6 +31,14 @@ struct AttentionProblem {
   // 16-bit inputs that are not paged.
   bool allows_tf32 = false;
   bool quantizes = false;
+  // Neither comes with pages. The first counts from each sequence's start. The second summarises
+  // the dense mask, and is a back end's to make.
+  BlockMap blocks = {};
+  BlockMap mask_blocks = {};
+
+  [[nodiscard]] TILEWISE_INLINE bool is_sparse() const {
+    return blocks.enabled() || mask_blocks.enabled();
+  }
 
   [[nodiscard]] TILEWISE_INLINE int group_size() const { return heads / kv_heads; }
 

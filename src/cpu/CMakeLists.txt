@@ -3,7 +3,12 @@ target_link_libraries(tilewise PRIVATE OpenMP::OpenMP_CXX)
 target_sources(tilewise PRIVATE
   append.cpp
   backward.cpp backward_schedule.cpp built_sets.cpp forced.cpp forward.cpp instruction_set.cpp
-  jobs.cpp merge.cpp part_gradient.cpp schedule.cpp threads.cpp)
+  jobs.cpp merge.cpp part_gradient.cpp prepared_problem.cpp schedule.cpp threads.cpp user_hooks.cpp)
+
+include(${PROJECT_SOURCE_DIR}/cmake/embed_headers.cmake)
+tilewise_embed_headers(tilewise TEMPLATE hook_headers.cpp.in ROOT ${PROJECT_SOURCE_DIR}/src
+  HEADERS core/base.hpp core/strided.hpp core/user_hooks.hpp core/user_variant.hpp
+          cpu/user/loops.hpp cpu/user/math.hpp cpu/user/tile.hpp)
 
 # Builds kernel/ into the namespace tilewise::cpu::<name>, as the object library tilewise_<name>,
 # with the vectors of `base`. Further arguments are definitions.

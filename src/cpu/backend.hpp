@@ -21,7 +21,10 @@ struct InstructionSetStatus {
 // Those built into this library, best first.
 std::vector<InstructionSetStatus> instruction_sets();
 
-void forward(const core::AttentionProblem& problem, const Execution& execution);
+// So that `forward` and `backward` need not. The problem has a user variant.
+void compile_variant(const core::AttentionProblem& problem);
+
+void forward(const core::AttentionProblem& given, const Execution& execution);
 
 void backward(const core::BackwardProblem& problem, const Execution& execution);
 

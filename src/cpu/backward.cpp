@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "cpu/aligned_buffer.hpp"
@@ -6,7 +7,9 @@
 #include "cpu/backward_schedule.hpp"
 #include "cpu/instruction_set.hpp"
 #include "cpu/part_gradient.hpp"
+#include "cpu/prepared_problem.hpp"
 #include "cpu/threads.hpp"
+#include "problem/user_variant.hpp"
 
 namespace tilewise::cpu {
 namespace {
@@ -88,8 +91,9 @@ class ChainRunner {
   std::size_t scratch_bytes_;
 };
 
-void differentiate(const core::BackwardProblem& problem, const Execution& execution) {
-  const core::AttentionProblem& forward = problem.forward;
+void differentiate(core::BackwardProblem problem, const Execution& execution) {
+  const PreparedProblem prepared(problem.forward, execution);
+  const core::AttentionProblem& forward = problem.forward = prepared.get();
   const Kernels& kernels = select_kernels(forward.out.type);
   BackwardCall call = tiled_call(problem, kernels.panel_rows);
 
@@ -100,7 +104,10 @@ void differentiate(const core::BackwardProblem& problem, const Execution& execut
     }
   });
 
-  const int threads = useful_threads(execution, most_multiply_adds(forward));
+  // A user's hooks add to their gradients in whatever order the threads come.
+  const bool is_serial =
+      problem.deterministic && forward.features.get<core::UserVariant>().adds_gradients;
+  const int threads = is_serial ? 1 : useful_threads(execution, most_multiply_adds(forward));
   const BackwardSchedule schedule(call, kernels.panel_rows, threads);
   const ChainRunner runner(call, *kernels.backward, execution, threads);
   if (!schedule.shared().empty()) {
@@ -131,6 +138,7 @@ void differentiate_sinks_widely(core::BackwardProblem problem, const Execution& 
   const core::Strided d_sinks = problem.d_features.of<core::Sinks>();
   problem.dq = problem.dk = problem.dv = {};
   problem.d_features = {};
+  forward.features.get<core::UserVariant>().adds_gradients = false;
   problem.d_features.of<core::Sinks>() = d_sinks;
   differentiate(problem, execution);
 }
@@ -138,6 +146,8 @@ void differentiate_sinks_widely(core::BackwardProblem problem, const Execution& 
 }  // namespace
 
 void backward(const core::BackwardProblem& problem, const Execution& execution) {
+  problem::for_each_gradient(problem.forward.features.get<core::UserVariant>(),
+                             [](void* data, std::size_t bytes) { std::memset(data, 0, bytes); });
   core::BackwardProblem rest = problem;
   core::Strided& d_sinks = rest.d_features.of<core::Sinks>();
   if (d_sinks.data != nullptr && problem.forward.q.type == core::Element::Float32 &&

@@ -33,10 +33,15 @@ auto detect_sets() {
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool has_bf16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+  const char* avx512_flags =
+      "-mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512";
   return std::array{
-      InstructionSet{"avx512_bf16", "AVX-512 with BF16", has_bf16, &avx512_bf16::kTable},
-      InstructionSet{"avx512", "AVX-512 F, BW, DQ and VL", has_avx512, &avx512::kTable},
-      InstructionSet{"avx2", "AVX2 and FMA", has_avx2, &avx2::kTable}, anywhere};
+      InstructionSet{"avx512_bf16", "AVX-512 with BF16", has_bf16, &avx512_bf16::kTable, 64,
+                     avx512_flags},
+      InstructionSet{"avx512", "AVX-512 F, BW, DQ and VL", has_avx512, &avx512::kTable, 64,
+                     avx512_flags},
+      InstructionSet{"avx2", "AVX2 and FMA", has_avx2, &avx2::kTable, 32, "-mavx2 -mfma"},
+      anywhere};
 #elif defined(__aarch64__)
   return std::array{InstructionSet{"neon", "", true, &neon::kTable}, anywhere};
 #else

@@ -3,6 +3,7 @@
 #include "cpu/aligned_buffer.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/instruction_set.hpp"
+#include "cpu/prepared_problem.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/threads.hpp"
 
@@ -21,7 +22,9 @@ double multiply_adds(const core::AttentionProblem& problem, std::span<const Job>
 
 }  // namespace
 
-void forward(const core::AttentionProblem& problem, const Execution& execution) {
+void forward(const core::AttentionProblem& given, const Execution& execution) {
+  const PreparedProblem prepared(given, execution);
+  const core::AttentionProblem& problem = prepared.get();
   const Kernels& kernels = select_kernels(problem.out.type);
   const std::vector<Job> jobs = list_jobs(problem);
   const int threads = useful_threads(execution, multiply_adds(problem, jobs));

@@ -41,7 +41,7 @@ std::string supported_names() {
 
 }  // namespace
 
-const Kernels& select_kernels(core::Element type) {
+const InstructionSet& select_set() {
   const std::string_view forced = forced_name();
   const InstructionSet* set = find_set(forced);
   if (set == nullptr) {
@@ -52,8 +52,12 @@ const Kernels& select_kernels(core::Element type) {
     throw Unavailable("TILEWISE_CPU_ISA is '" + std::string(forced) + "', but " +
                       why_missing(*set) + "; it runs " + supported_names());
   }
-  return type == core::Element::Float64 ? set->kernels->double_precision
-                                        : set->kernels->single_precision;
+  return *set;
+}
+
+const Kernels& select_kernels(core::Element type) {
+  const KernelTable& table = *select_set().kernels;
+  return type == core::Element::Float64 ? table.double_precision : table.single_precision;
 }
 
 std::vector<InstructionSetStatus> instruction_sets() {

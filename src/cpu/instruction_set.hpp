@@ -12,12 +12,17 @@ struct InstructionSet {
   std::string_view needs;  // the processor features that `supported` stands for
   bool supported = false;
   const KernelTable* kernels = nullptr;
+  // For a user's variant. Its vectors must not be longer than the kernels'.
+  int vector_bytes = 16;
+  std::string_view compiler_flags = {};
 };
 
 // Best first. The last runs anywhere.
 std::span<const InstructionSet> built_sets();
 
-// From the set that TILEWISE_CPU_ISA names, or else the best one that this processor runs.
+// The set that TILEWISE_CPU_ISA names, or else the best one that this processor runs.
+const InstructionSet& select_set();
+
 const Kernels& select_kernels(core::Element type);
 
 }  // namespace tilewise::cpu

@@ -14,7 +14,8 @@ using core::i64;
 
 constexpr int kTileKeys = 128;
 // A lone wide panel prefetches a whole tile at once, whose strided rows must all stay in the cache.
-constexpr int kLonePanelTileKeys = 64;
+// Small blocks take such tiles too.
+constexpr int kShortTileKeys = 64;
 // A block's queries and outputs stay in the second-level cache, beside one tile of K and V.
 constexpr int kBlockBytes = 768 << 10;
 constexpr int kMaxBlockPanels = 64;
@@ -53,8 +54,9 @@ Schedule::Schedule(const core::AttentionProblem& problem, std::span<const Job> j
                    int threads)
     : problem_(problem), parts_(problem.batch.sequences) {
   // Backward must round each score as forward did, and has only the wide layout. In FP64 the two
-  // layouts always round differently.
+  // layouts always round differently. A user's hooks know only the wide one.
   tiling_.narrow = forced_or("cpu_narrow", {0, 1}, 1) != 0 && problem.state.data == nullptr &&
+                   !problem.features.get<core::UserVariant>().enabled() &&
                    !(problem.batch_invariant && problem.q.type == core::Element::Float64);
   cut_jobs(jobs, panel_rows, threads);
   number_parts();
@@ -92,8 +94,9 @@ void Schedule::cut_jobs(std::span<const Job> jobs, int panel_rows, int threads) 
       cut.splits = forced.splits.value_or(
           whole_part(whole_cost * kWantedPanels / total, job.keys.size() / kLeastSplitKeys));
     }
-    cut.tile_keys = forced.tile_keys.value_or(
-        head_panels == 1 && !problem_.batch_invariant ? kLonePanelTileKeys : kTileKeys);
+    const bool is_short = (head_panels == 1 && !problem_.batch_invariant) ||
+                          problem_.blocks.block_keys % kTileKeys != 0;
+    cut.tile_keys = forced.tile_keys.value_or(is_short ? kShortTileKeys : kTileKeys);
     const int panels = forced.block_panels.value_or(whole_part(
         threads == 1 ? most_panels : total * cut.splits / (whole_cost * threads * kBlocksPerThread),
         most_panels));

@@ -19,6 +19,7 @@ target_sources(tilewise PRIVATE
   launch/programs.cpp
   launch/quantize.cpp
   launch/row_map.cpp
+  launch/tile_listing.cpp
   launch/sm80/backward_tiles.cpp
   launch/sm80/forward_tiles.cpp
   launch/sm90/backward_tiles.cpp

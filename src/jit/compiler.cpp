@@ -56,20 +56,8 @@ std::string Compiler::version() const { return nvrtc_->version(); }
 const std::filesystem::path& Compiler::path() const { return nvrtc_->path(); }
 
 Binary Compiler::build(const Program& program) const {
-  const std::filesystem::path folder = cache_folder();
-  const std::string name =
-      entry_name(program, nvrtc_->flags_for(program.target), nvrtc_->release());
-  if (std::optional<Binary> cached = load_entry(folder, name)) {
-    return *std::move(cached);
-  }
-
-  Binary binary = nvrtc_->compile(program);
-  try {
-    store_entry(folder, name, binary);
-  } catch (const Error& error) {
-    binary.cache_failure = error.what();
-  }
-  return binary;
+  return cached(entry_name(program, nvrtc_->flags_for(program.target), nvrtc_->release()),
+                [&] { return nvrtc_->compile(program); });
 }
 
 }  // namespace tilewise::jit

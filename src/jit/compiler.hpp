@@ -22,8 +22,8 @@ struct Program {
 };
 
 struct Binary {
-  std::string cubin;
-  std::string log;  // with ptxas's resource report; kept in the cache too
+  std::string code;  // a cubin, or a shared library
+  std::string log;   // with ptxas's resource report; kept in the cache too
   bool from_cache = false;
   std::string cache_failure = {};  // why it could not be kept for the next process, if so
 };

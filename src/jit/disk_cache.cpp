@@ -1,4 +1,4 @@
-// An entry is: a checksum of its name and of the rest, the log, a NUL, the cubin.
+// An entry is: a checksum of its name and of the rest, the log, a NUL, the code.
 #include "jit/disk_cache.hpp"
 
 #include <fcntl.h>
@@ -95,7 +95,7 @@ std::string checksum(std::string_view name, std::string_view body) {
 }
 
 std::string encode(const std::string& name, const Binary& binary) {
-  const std::string body = binary.log + '\0' + binary.cubin;
+  const std::string body = binary.log + '\0' + binary.code;
   return checksum(name, body) + body;
 }
 
@@ -108,7 +108,7 @@ std::optional<Binary> decode(const std::string& name, std::string_view bytes) {
     return std::nullopt;
   }
   const std::size_t log_size = body.find('\0');
-  return Binary{.cubin = std::string(body.substr(log_size + 1)),
+  return Binary{.code = std::string(body.substr(log_size + 1)),
                 .log = std::string(body.substr(0, log_size)),
                 .from_cache = true};
 }
@@ -196,6 +196,20 @@ void store_entry(const fs::path& folder, const std::string& name, const Binary& 
     unlinkat(here, temporary.c_str(), 0);
     throw Error("in " + folder.string() + ", " + error.what());
   }
+}
+
+Binary cached(const std::string& name, const std::function<Binary()>& compile) {
+  const fs::path folder = cache_folder();
+  if (std::optional<Binary> found = load_entry(folder, name)) {
+    return *std::move(found);
+  }
+  Binary binary = compile();
+  try {
+    store_entry(folder, name, binary);
+  } catch (const Error& error) {
+    binary.cache_failure = error.what();
+  }
+  return binary;
 }
 
 }  // namespace tilewise::jit

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -21,5 +22,8 @@ std::optional<Binary> load_entry(const std::filesystem::path& folder, const std:
 // Creates the folder if need be. Throws Error, naming the cause, when nothing could be stored.
 void store_entry(const std::filesystem::path& folder, const std::string& name,
                  const Binary& binary);
+
+// From the user's cache, or else compiled, and kept there if that can be done.
+Binary cached(const std::string& name, const std::function<Binary()>& compile);
 
 }  // namespace tilewise::jit

@@ -176,8 +176,8 @@ Binary Nvrtc::compile(const Program& program) const {
     throw Error("NVRTC made no machine code for " + program.name + ": the target is " +
                 program.target + ", and must be a real architecture such as sm_90a");
   }
-  binary.cubin.resize(size);
-  check(api_.nvrtcGetCUBIN(handle, binary.cubin.data()), "nvrtcGetCUBIN");
+  binary.code.resize(size);
+  check(api_.nvrtcGetCUBIN(handle, binary.code.data()), "nvrtcGetCUBIN");
   return binary;
 }
 

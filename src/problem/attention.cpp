@@ -6,6 +6,8 @@
 #include <limits>
 
 #include "problem/argument.hpp"
+#include "problem/block_mask.hpp"
+#include "problem/user_variant.hpp"
 
 namespace tilewise::problem {
 namespace {
@@ -22,7 +24,9 @@ constexpr std::array kOptionalTensors = {std::pair("lse", &AttentionTensors::lse
                                          std::pair("state", &AttentionTensors::state),
                                          std::pair("q_scale", &AttentionTensors::q_scale),
                                          std::pair("k_scale", &AttentionTensors::k_scale),
-                                         std::pair("v_scale", &AttentionTensors::v_scale)};
+                                         std::pair("v_scale", &AttentionTensors::v_scale),
+                                         std::pair("block_mask", &AttentionTensors::block_mask),
+                                         std::pair("full_blocks", &AttentionTensors::full_blocks)};
 
 struct Sizes {
   bool packed;
@@ -251,6 +255,7 @@ core::Features features_of(const AttentionTensors& tensors, const AttentionOptio
   if (tensors.bias) {
     features.get<core::Bias>() = {score_shaped(*tensors.bias)};
   }
+  features.get<core::UserVariant>() = user_variant_of(tensors, options.variant);
   if (tensors.mask) {
     features.get<core::Mask>() = {score_shaped(*tensors.mask)};
   }
@@ -274,6 +279,8 @@ void check(const AttentionTensors& tensors, const AttentionOptions& options) {
   check_operands(tensors, sizes_of(tensors));
   check_float8(tensors, options);
   check_outputs_and_options(tensors, options);
+  check_block_mask(tensors, options);
+  check_variant(tensors, options.variant);
 }
 
 void check_has_backward(const AttentionTensors& tensors, const AttentionOptions& options,
@@ -310,6 +317,7 @@ void check_as_planned(const AttentionTensors& tensors, const AttentionTensors& p
   for (const auto& [name, member] : kOptionalTensors) {
     check_layout(name, tensors.*member, planned.*member, device);
   }
+  check_as_planned(tensors.parameters, planned.parameters, device);
 }
 
 core::AttentionProblem lower(const AttentionTensors& tensors, const AttentionOptions& options) {
@@ -338,7 +346,8 @@ core::AttentionProblem lower(const AttentionTensors& tensors, const AttentionOpt
           .pages = {},
           .shared_prefixes = {},
           .allows_tf32 = options.allow_tf32 && tensors.q.dtype == DType::Float32,
-          .quantizes = options.quantize};
+          .quantizes = options.quantize,
+          .blocks = block_map_of(tensors, options)};
 }
 
 }  // namespace tilewise::problem

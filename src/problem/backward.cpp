@@ -4,6 +4,7 @@
 
 #include "problem/argument.hpp"
 #include "problem/attention.hpp"
+#include "problem/user_variant.hpp"
 
 namespace tilewise::problem {
 namespace {
@@ -54,6 +55,7 @@ void check(const AttentionTensors& tensors, const GradientTensors& gradients,
   check_gradient("d_bias", gradients.d_bias, "bias", tensors.bias);
   check_gradient("d_alibi_slopes", gradients.d_alibi_slopes, "alibi_slopes", tensors.alibi_slopes);
   check_gradient("d_sinks", gradients.d_sinks, "sinks", tensors.sinks);
+  check_variant_gradients(tensors, options.variant, gradients.d_parameters);
 }
 
 void check_as_planned(const GradientTensors& gradients, const GradientTensors& planned) {
@@ -62,6 +64,7 @@ void check_as_planned(const GradientTensors& gradients, const GradientTensors& p
   for (const auto& [name, member] : kOptionalGradients) {
     check_layout(name, gradients.*member, planned.*member, device);
   }
+  check_as_planned(gradients.d_parameters, planned.d_parameters, device);
 }
 
 core::BackwardProblem lower(const AttentionTensors& tensors, const GradientTensors& gradients,
@@ -78,6 +81,8 @@ core::BackwardProblem lower(const AttentionTensors& tensors, const GradientTenso
   problem.d_features.of<core::Bias>() = lowered(gradients.d_bias, score_shaped);
   problem.d_features.of<core::Alibi>() = lowered(gradients.d_alibi_slopes, per_head);
   problem.d_features.of<core::Sinks>() = lowered(gradients.d_sinks, per_head);
+  problem.forward.features.get<core::UserVariant>() =
+      user_variant_of(tensors, options.variant, gradients.d_parameters);
   return problem;
 }
 

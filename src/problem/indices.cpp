@@ -1,6 +1,7 @@
 #include "problem/indices.hpp"
 
 #include "problem/argument.hpp"
+#include "problem/block_mask.hpp"
 
 namespace tilewise::problem {
 namespace {
@@ -132,6 +133,9 @@ void check_indices(const core::AttentionProblem& problem) {
   }
   if (problem.pages.enabled()) {
     check_visible_pages(problem);
+  }
+  if (batch.packed() && problem.blocks.enabled()) {
+    check_blocks_cover(problem);
   }
 }
 

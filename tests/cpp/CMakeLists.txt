@@ -43,7 +43,9 @@ if(CMAKE_CROSSCOMPILING)
 endif()
 
 tilewise_add_test(api_test api/attention_arguments_test.cpp api/merge_arguments_test.cpp
-  api/missing_driver_test.cpp api/paged_cache_test.cpp api/paged_arguments_test.cpp)
+  api/missing_driver_test.cpp api/paged_cache_test.cpp api/paged_arguments_test.cpp
+  api/variant_test.cpp)
+target_compile_options(api_test PRIVATE -fopenmp-simd)
 tilewise_add_test(serving_test serving/scheduler_test.cpp)
 tilewise_add_test(jit_test jit/compiler_test.cpp jit/disk_cache_test.cpp)
 tilewise_add_test(paging_test paging/ledger_test.cpp paging/model_test.cpp

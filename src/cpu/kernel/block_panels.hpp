@@ -7,10 +7,6 @@
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
-TILEWISE_INLINE Range overlap(Range a, Range b) {
-  return {greater(a.begin, b.begin), lesser(a.end, b.end)};
-}
-
 // The part of `keys` that is `wanted`, widened to whole steps.
 TILEWISE_INLINE Range trim(Range keys, Range wanted, int step) {
   const Range common = overlap(keys, wanted);
@@ -40,7 +36,7 @@ class BlockPanels {
                          block.first_row + first_row, rows, width_for(rows));
       state.queries = scratch.queries + rows_before * padded(problem_.head_dim);
       state.outputs = scratch.outputs + rows_before * padded(problem_.value_dim);
-      state.started = false;
+      state.started = state.finished = false;
       rows_before += state.panel.width;
     }
     wanted_ = {scratch.panels[0].panel.seen_by_any.begin,
@@ -52,6 +48,18 @@ class BlockPanels {
 
   [[nodiscard]] Range tiles() const {
     return core::walk_between(wanted_, wanted_, block_.tile_keys).tiles;
+  }
+
+  // Counted among the KV head's own.
+  [[nodiscard]] PanelSet that_see(int tile, int kv_head) const {
+    const Range keys{tile * block_.tile_keys, (tile + 1) * block_.tile_keys};
+    return PanelSet::where(per_head_, [&](int index) {
+      return of_head(kv_head)[index].panel.sight(problem_, sequence_, keys).visited;
+    });
+  }
+
+  [[nodiscard]] PanelState<Scalar>* of_head(int kv_head) const {
+    return scratch_.panels + (kv_head - block_.kv_heads.begin) * per_head_;
   }
 
   // A tile that no row sees has no keys.
@@ -72,14 +80,19 @@ class BlockPanels {
 
   // From scaled products to weights. `max` is as in OnlineSoftmax::update.
   void weigh(PanelState<Scalar>& state, const ScoreTile<Scalar>& tile, const Scalar* max) const {
-    variant_.transform({block_.readers.sequence, sequence_, scratch_.operand, scratch_.staging},
-                       tile, state.row_terms);
     const Range keys{tile.first_key, tile.first_key + tile.keys};
+    const core::Sight sight = state.panel.sight(problem_, sequence_, keys);
+    const bool transformed = variant_.transform(
+        {block_.readers.sequence, sequence_, scratch_.operand, scratch_.staging, sight.masked},
+        tile, state.row_terms);
     const bool hides = overlap(keys, state.panel.seen_by_all).size() < tile.keys;
     if (hides) {
       hide_outside_band(tile);
     }
-    state.softmax.update(tile, hides || variant_.transforms() ? nullptr : max, state.rescale);
+    if (sight.mixed) {
+      hide_unlisted(problem_.blocks, tile);
+    }
+    state.softmax.update(tile, hides || sight.mixed || transformed ? nullptr : max, state.rescale);
     variant_.drop(tile, state.row_terms);
   }
 

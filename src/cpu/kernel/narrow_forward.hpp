@@ -31,9 +31,11 @@ class NarrowForward {
       start_panel(scratch_.panels[head]);
     }
     const Range tiles = panels_.tiles();
-    const KeyTile<Scalar>* current = &locate(tiles.begin);
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
-      const KeyTile<Scalar>& next = locate(tile + 1);
+    int tile = first_seen_from(tiles.begin);
+    const KeyTile<Scalar>* current = &locate(tile, scratch_.tiles[0]);
+    while (tile < tiles.end) {
+      tile = first_seen_from(tile + 1);
+      const KeyTile<Scalar>& next = locate(tile, scratch_.tiles[current == scratch_.tiles ? 1 : 0]);
       visit_tile(*current, next);
       current = &next;
     }
@@ -88,9 +90,19 @@ class NarrowForward {
     }
   }
 
+  [[nodiscard]] int first_seen_from(int tile) const {
+    for (; problem_.is_sparse() && tile < panels_.tiles().end; ++tile) {
+      for (int kv_head = block_.kv_heads.begin; kv_head < block_.kv_heads.end; ++kv_head) {
+        if (!panels_.that_see(tile, kv_head).empty()) {
+          return tile;
+        }
+      }
+    }
+    return tile;
+  }
+
   // For the block's first head.
-  [[nodiscard]] const KeyTile<Scalar>& locate(int tile) const {
-    KeyTile<Scalar>& located = scratch_.tiles[tile % 2];
+  [[nodiscard]] const KeyTile<Scalar>& locate(int tile, KeyTile<Scalar>& located) const {
     panels_.locate(tile, block_.kv_heads.begin,
                    greater(kLineStep * kLanes<Scalar> / width_, kRunKeys), located);
     return located;

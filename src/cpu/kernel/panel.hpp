@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/sparsity.hpp"
 #include "cpu/kernel/rows.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
@@ -37,6 +38,10 @@ TILEWISE_INLINE int chains_for(const core::AttentionProblem& problem,
     return kMaxChains;
   }
   return greater(problem.head_dim, problem.value_dim) > kLongestChain ? 2 : 1;
+}
+
+TILEWISE_INLINE Range overlap(Range a, Range b) {
+  return {greater(a.begin, b.begin), lesser(a.end, b.end)};
 }
 
 // What a row of a block stands for.
@@ -142,6 +147,47 @@ struct alignas(kCacheLine) Panel {
     seen_by_any = {begin[0], end[rows - 1]};
     seen_by_all = {begin[rows - 1], end[0]};
   }
+
+  [[nodiscard]] core::Sight sight(const core::AttentionProblem& problem,
+                                  const core::Sequence& sequence, Range keys) const {
+    keys = overlap(keys, seen_by_any);
+    if (keys.size() == 0 || !problem.is_sparse()) {
+      return {.visited = keys.size() > 0};
+    }
+    const RowPlace& first = places[0];
+    const RowPlace& last = places[rows - 1];
+    const int group = first.head / problem.group_size() * problem.group_size();
+    const Range heads = first.query == last.query ? Range{first.head, last.head + 1}
+                                                  : Range{group, group + problem.group_size()};
+    return core::sight_of(problem, first.batch, sequence, heads, {first.query, last.query + 1},
+                          keys);
+  }
+};
+
+// Some of a block's panels, which are at most 64, in order.
+class PanelSet {
+ public:
+  template <class Test>
+  static PanelSet where(int count, const Test& is_member) {
+    PanelSet set;
+    for (int index = 0; index < count; ++index) {
+      set.bits_ |= u64{is_member(index)} << index;
+    }
+    return set;
+  }
+
+  [[nodiscard]] bool empty() const { return bits_ == 0; }
+  [[nodiscard]] int size() const { return __builtin_popcountll(bits_); }
+  [[nodiscard]] int first() const { return __builtin_ctzll(bits_); }
+
+  int take_first() {
+    const int index = first();
+    bits_ &= bits_ - 1;
+    return index;
+  }
+
+ private:
+  u64 bits_ = 0;
 };
 
 // Where a panel's rows lie in a tensor that has heads and queries.

@@ -37,6 +37,7 @@ struct PanelState {
   Scalar* queries;
   Scalar* outputs;
   bool started;
+  bool finished;
 };
 
 // One worker's memory for the forward pass. Its size does not depend on sequence lengths.

@@ -37,6 +37,29 @@ template <class Scalar>
   hide(greater(full_begin, full_end), tile.lines());
 }
 
+// The same for the blocks that are not listed. No line crosses the edge of one.
+template <class Scalar>
+[[gnu::noinline]] void hide_unlisted(const core::BlockMap& map, const ScoreTile<Scalar>& tile) {
+  const Panel<Scalar>& panel = tile.panel;
+  const int end = tile.first_key + tile.keys;
+  for (int key = tile.first_key, stop = 0; key < end; key = stop) {
+    const int column = key / map.block_keys;
+    stop = key + lesser(map.block_keys - key % map.block_keys, end - key);
+    for (int lane = 0; lane < panel.line_size; lane += kLanes<Scalar>) {
+      Vector<Scalar> listed{};
+      for (int at = 0; at < kLanes<Scalar>; ++at) {
+        const RowPlace& place = panel.places[lane + at];
+        listed[at] = map.lists(place.batch, place.head, place.query / map.block_queries, column);
+      }
+      for (int at = (key - tile.first_key) * panel.width + lane;
+           at < (stop - tile.first_key) * panel.width; at += panel.line_size) {
+        store(tile.scores + at,
+              listed != 0 ? load(tile.scores + at) : splat(-Math<Scalar>::kInfinity));
+      }
+    }
+  }
+}
+
 template <class Scalar>
 class alignas(kCacheLine) OnlineSoftmax {
  public:

@@ -3,6 +3,7 @@
 
 #include "cpu/kernel/random.hpp"
 #include "cpu/kernel/softmax.hpp"
+#include "cpu/user/tile.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
@@ -28,6 +29,7 @@ struct HookContext {
   core::Sequence sequence;
   Scalar* operand;  // scratch: a score tile, and kColumnStep more keys if a part has `new_keys`
   Scalar* staging;
+  bool masked = true;  // or else no part hides any of the tile
 };
 
 // Loads the operand for those of the tile's keys that are `covered`, and returns where their scores
@@ -90,15 +92,18 @@ struct PartHooks {
     drop_at_random(weights, streams, part.threshold, part.gain.template as<Scalar>());
   }
 
-  static void transform(const void* erased, const HookContext<Scalar>& context,
+  static bool transform(const void* erased, const HookContext<Scalar>& context,
                         const ScoreTile<Scalar>& tile, const Scalar* row_terms) {
+    if (!core::TransformsScores<Part, M> && !context.masked) {
+      return false;
+    }
     const Part part = *static_cast<const Part*>(erased);
     [[maybe_unused]] Range covered;
     if constexpr (core::CoversNewKeys<Part>) {
       const int first = tile.panel.diagonal[0] - tile.panel.places[0].query;
       covered = read_operand(part.operand, {first, first + part.new_keys}, 0, context, tile);
       if (covered.size() == 0) {
-        return;
+        return false;
       }
     } else if constexpr (core::HasOperand<Part>) {  // the band hides what is past the sequence
       read_operand(part.operand, {0, context.sequence.keys}, context.sequence.k_start, context,
@@ -131,8 +136,56 @@ struct PartHooks {
         store(scores + at, score);
       }
     }
+    return true;
   }
 };
+
+template <class Scalar>
+struct PartHooks<Scalar, core::UserVariant> {
+  static bool transform(const void* erased, const HookContext<Scalar>& context,
+                        const ScoreTile<Scalar>& tile, const Scalar* /*row_terms*/) {
+    const auto& part = *static_cast<const core::UserVariant*>(erased);
+    const bool hides = part.hides && context.masked;
+    if (part.transforms) {
+      call(&UserHooks::transform, part, context, tile);
+    }
+    if (hides) {
+      call(&UserHooks::hide, part, context, tile);
+    }
+    return part.transforms || hides;
+  }
+
+  // The panel is a wide one.
+  static void call(void (*UserHooks::*hook)(const UserTile&), const core::UserVariant& part,
+                   const HookContext<Scalar>& context, const ScoreTile<Scalar>& tile,
+                   const Scalar* scores = nullptr) {
+    const Panel<Scalar>& panel = tile.panel;
+    int heads[kPanelRows<Scalar>];
+    int queries[kPanelRows<Scalar>];
+    for (int row = 0; row < panel.width; ++row) {
+      heads[row] = panel.places[row].head;
+      queries[row] = panel.places[row].query;
+    }
+    (static_cast<const UserHooks*>(part.cpu_hooks)->*hook)(
+        {part.words, tile.scores, scores, heads, queries, context.batch, panel.rows, panel.width,
+         tile.first_key, tile.keys, context.sequence.keys - 1});
+  }
+};
+
+// Whether it changed anything.
+template <class Scalar>
+using TransformHook = bool (*)(const void* part, const HookContext<Scalar>&,
+                               const ScoreTile<Scalar>&, const Scalar* row_terms);
+
+template <class Scalar, class Part>
+constexpr TransformHook<Scalar> transform_hook() {
+  if constexpr (core::TransformsScores<Part, Math<Scalar>> || core::HidesKeys<Part, Math<Scalar>> ||
+                std::is_same_v<Part, core::UserVariant>) {
+    return &PartHooks<Scalar, Part>::transform;
+  } else {
+    return nullptr;
+  }
+}
 
 template <class Scalar>
 class Variant {
@@ -142,9 +195,7 @@ class Variant {
       using M = Math<Scalar>;
       Hooks& hooks = parts_[count_++];
       hooks.part = &part;
-      if constexpr (core::TransformsScores<Part, M> || core::HidesKeys<Part, M>) {
-        hooks.transform = &PartHooks<Scalar, Part>::transform;
-      }
+      hooks.transform = transform_hook<Scalar, Part>();
       if constexpr (core::HasRowTerm<Part, M>) {
         hooks.row_term = &PartHooks<Scalar, Part>::row_term;
       }
@@ -173,21 +224,16 @@ class Variant {
     }
   }
 
-  [[nodiscard]] bool transforms() const {
-    bool any = false;
-    for (int index = 0; index < count_; ++index) {
-      any = any || parts_[index].transform != nullptr;
-    }
-    return any;
-  }
-
-  void transform(const HookContext<Scalar>& context, const ScoreTile<Scalar>& tile,
-                 const RowTerms<Scalar>& terms) const {
+  // Whether any score may have changed.
+  [[nodiscard]] bool transform(const HookContext<Scalar>& context, const ScoreTile<Scalar>& tile,
+                               const RowTerms<Scalar>& terms) const {
+    bool changed = false;
     for (int index = 0; index < count_; ++index) {
       if (const Hooks& hooks = parts_[index]; hooks.transform != nullptr) {
-        hooks.transform(hooks.part, context, tile, terms.of_part[index]);
+        changed |= hooks.transform(hooks.part, context, tile, terms.of_part[index]);
       }
     }
+    return changed;
   }
 
   // After the softmax, whose denominator counts the dropped weights too.
@@ -222,8 +268,7 @@ class Variant {
 
   struct Hooks {
     const void* part = nullptr;
-    void (*transform)(const void* part, const HookContext<Scalar>&, const ScoreTile<Scalar>&,
-                      const Scalar* row_terms) = nullptr;
+    TransformHook<Scalar> transform = nullptr;
     RowHook row_term = nullptr;
     RowHook extra_logit = nullptr;
     RowHook value_scale = nullptr;

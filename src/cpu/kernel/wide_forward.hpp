@@ -20,16 +20,19 @@ class WideForward {
         tiles_(panels_.tiles()) {}
 
   void run() {
-    KeyTile<Scalar>* current = &locate(0);
-    layout_.load_keys(*current, current->keys);
-    for (i64 visit = 0; visit < i64{tiles_.size()} * block_.kv_heads.size(); ++visit) {
-      KeyTile<Scalar>& next = locate(visit + 1);
-      visit_tile(*current, next);
-      current = &next;
+    Visit current = first_visit_from(0);
+    layout_.load_keys(*current.tile, current.tile->keys);
+    while (!current.panels.empty()) {
+      const Visit next = first_visit_from(current.number + 1);
+      visit_tile(*current.tile, current.panels, *next.tile);
+      current = next;
     }
     for (int index = 0; index < panels_.count(); ++index) {
-      if (PanelState<Scalar>& state = scratch_.panels[index]; !state.started) {  // it sees no key
+      PanelState<Scalar>& state = scratch_.panels[index];
+      if (!state.started) {  // it sees no key
         panels_.start(state);
+      }
+      if (!state.finished) {
         finish_panel(state);
       }
     }
@@ -37,39 +40,43 @@ class WideForward {
 
  private:
   // A tile is visited for each KV head before the next, as heads are mostly neighbours in memory.
-  KeyTile<Scalar>& locate(i64 visit) {
+  struct Visit {
+    i64 number;
+    PanelSet panels;  // none, and no keys, after the last
+    KeyTile<Scalar>* tile;
+  };
+
+  Visit first_visit_from(i64 number) {
     const int heads = block_.kv_heads.size();
-    KeyTile<Scalar>& located = scratch_.tiles[visit % 2];
-    panels_.locate(tiles_.begin + static_cast<int>(visit / heads),
-                   block_.kv_heads.begin + static_cast<int>(visit % heads), kMicroRows, located);
+    for (;; ++number) {
+      const int tile = tiles_.begin + static_cast<int>(number / heads);
+      const int kv_head = block_.kv_heads.begin + static_cast<int>(number % heads);
+      const PanelSet panels = panels_.that_see(tile, kv_head);
+      if (!panels.empty() || tile >= tiles_.end) {
+        return {number, panels, &locate(tile, kv_head)};
+      }
+    }
+  }
+
+  KeyTile<Scalar>& locate(int tile, int kv_head) {
+    buffer_ ^= 1;
+    KeyTile<Scalar>& located = scratch_.tiles[buffer_];
+    panels_.locate(tile, kv_head, kMicroRows, located);
     // A lone panel is done with one copy before the next is made, so it can use the same memory.
-    const i64 first_slot = panels_.per_head() == 1 ? 0 : visit % 2 * block_.tile_keys;
+    const i64 first_slot = panels_.per_head() == 1 ? 0 : buffer_ * block_.tile_keys;
     located.k_copy = scratch_.keys + first_slot * scratch_.key_stride;
     located.v_copy = scratch_.values + first_slot * scratch_.value_stride;
     return located;
   }
 
-  // They are consecutive, as the band only moves forwards.
-  [[nodiscard]] Range panels_that_see(Range keys) const {
-    Range found{panels_.per_head(), 0};
-    for (int index = 0; index < panels_.per_head(); ++index) {
-      if (overlap(keys, scratch_.panels[index].panel.seen_by_any).size() > 0) {
-        found = {lesser(found.begin, index), index + 1};
-      }
-    }
-    return found;
-  }
-
   // Memory traffic hides behind arithmetic: each panel's turn prefetches what is touched right
   // after it, which is a share of the next tile, and perhaps its outputs or the next queries.
-  void visit_tile(const KeyTile<Scalar>& current, KeyTile<Scalar>& next) {
-    PanelState<Scalar>* states =
-        scratch_.panels + (current.kv_head - block_.kv_heads.begin) * panels_.per_head();
-    const Range panels = panels_that_see(current.keys);
+  void visit_tile(const KeyTile<Scalar>& current, PanelSet panels, KeyTile<Scalar>& next) {
+    PanelState<Scalar>* states = panels_.of_head(current.kv_head);
     const int share_size = round_up(ceil_div(next.keys.size(), panels.size()), kMicroRows);
     Range share{next.keys.begin, next.keys.begin};
-    for (int index = panels.begin; index < panels.end; ++index) {
-      PanelState<Scalar>& state = states[index];
+    while (!panels.empty()) {
+      PanelState<Scalar>& state = states[panels.take_first()];
       const bool finishes = state.panel.seen_by_any.end <= current.keys.end;
       share = {share.end, lesser(share.end + share_size, next.keys.end)};
 
@@ -79,8 +86,8 @@ class WideForward {
       if (finishes) {
         prefetcher.add(PanelRows(problem_.out, state.panel).list(problem_.value_dim));
       }
-      if (index + 1 < panels.end && !states[index + 1].started) {
-        prefetcher.add(PanelRows(problem_.q, states[index + 1].panel).list(problem_.head_dim));
+      if (!panels.empty() && !states[panels.first()].started) {
+        prefetcher.add(PanelRows(problem_.q, states[panels.first()].panel).list(problem_.head_dim));
       }
 
       if (!state.started) {
@@ -105,7 +112,8 @@ class WideForward {
     layout_.accumulate(state, source, tile, state.rescale, prefetcher);
   }
 
-  void finish_panel(const PanelState<Scalar>& state) const {
+  void finish_panel(PanelState<Scalar>& state) const {
+    state.finished = true;
     for (int first_row = 0; first_row < state.panel.rows; first_row += kLanes<Scalar>) {
       panels_.submit(state, first_row, layout_.output_rows(state, first_row));
     }
@@ -117,6 +125,7 @@ class WideForward {
   BlockPanels<Scalar> panels_;
   WideLayout<Packing> layout_;
   Range tiles_;
+  int buffer_ = 0;
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

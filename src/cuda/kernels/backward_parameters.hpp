@@ -76,7 +76,11 @@ struct BackwardParameters {
   core::u32* claimed_items = nullptr;
   QueryTiles tiles;
   core::Features::Gradients targets;  // where each part's GradientWriter writes
+  TileLists lists;
 };
+
+// The most that a launch takes with every driver.
+static_assert(sizeof(BackwardParameters) <= 4096);
 
 // Sums FP32 shares, one for each (batch, head, row), over the dimensions that `target` lacks.
 struct SumParameters {

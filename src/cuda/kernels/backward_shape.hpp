@@ -31,6 +31,7 @@ struct BackwardShape {
   bool stores_vectors = true;
   bool scales_first = false;
   bool full_precision = false;
+  bool listed = false;  // it walks TileLists
 
   [[nodiscard]] TILEWISE_INLINE constexpr Side side() const {
     return key_major ? Side::Keys : Side::Queries;

@@ -240,7 +240,7 @@ TILEWISE_INLINE void decode(const DecodeParameters& parameters) {
 
   ptx::wait_for_previous_kernel();
   if (parameters.division.idle_prefix_teams != nullptr) {
-    schedule.idle_teams = divide_multiprocessors<C.tile_columns>(parameters, schedule);
+    schedule.idle_teams = divide_multiprocessors<C.tile_columns, kWorkers>(parameters, schedule);
   }
   if (parameters.claimed_items != nullptr && blockIdx.x == 0) {
     *parameters.claimed_items = 0;

@@ -28,6 +28,7 @@ struct ForwardShape {
   bool paged = false;
   bool takes_tiles = true;
   bool takes_shares = false;
+  bool listed = false;  // it walks TileLists
 
   [[nodiscard]] TILEWISE_INLINE constexpr int bytes_of(int rows, int columns) const {
     return tile::tile_bytes(rows, columns, core::size_of(type));

@@ -50,16 +50,14 @@ TILEWISE_INLINE void for_each_shared_part(const ForwardParameters& parameters,
 template <auto C, class Handler>
 TILEWISE_INLINE void for_each_whole_tile(const ForwardParameters& parameters,
                                          const Handler& handle) {
-  const core::AttentionProblem& problem = parameters.problem;
-  const Schedule& schedule = parameters.schedule;
-  for_each_claimed(schedule.items(), parameters.claimed_items, [&](core::u32 item) {
+  for_each_claimed(parameters.schedule.items(), parameters.claimed_items, [&](core::u32 rank) {
     Work work;
-    if (!schedule.locate<Side::Queries>(problem, item, C.tile_rows(), work) ||
+    if (!find_work<C.listed, Side::Queries>(parameters, parameters.problem, rank, 0, C.tile_rows(),
+                                            C.tile_columns, work) ||
         (C.paged && work.place == work.batch &&
          parameters.routes.of(work.sequence) != Route::Tiles)) {
       return;
     }
-    work.walk = schedule.walk<Side::Queries>(problem.band, work, C.tile_rows(), C.tile_columns);
     handle(work);
   });
 }

@@ -4,6 +4,7 @@
 #include "cuda/kernels/quantize_parameters.hpp"
 #include "cuda/kernels/schedule.hpp"
 #include "cuda/kernels/shares.hpp"
+#include "cuda/kernels/tile_lists.hpp"
 
 namespace tilewise::kernels {
 
@@ -30,6 +31,7 @@ struct ForwardParameters {
   core::u32* claimed_items = nullptr;  // starts at 0; null deals the items out in a fixed order
   SplitResults splits;
   BlockScales block_scales;
+  TileLists lists;
   Routes routes;  // from here on, only with pages
   ShareSchedule shares;
   PartialRows partials;
@@ -43,7 +45,8 @@ struct ForwardParameters {
 struct Division {
   ShareSchedule prefixes;
   int prefix_step_keys = 0;
-  float prefix_step_cost = 0;        // in decode steps on all the workers of a multiprocessor
+  float prefix_step_cost = 0;  // in decode steps on all the workers of a multiprocessor
+  int multiprocessors = 0;
   int* idle_prefix_teams = nullptr;  // null if the kernels run in turn
 };
 

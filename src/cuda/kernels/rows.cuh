@@ -10,18 +10,26 @@ struct RowPlace {
   int batch, head, row;
 };
 
-// Calls visit(index, place) for this warp's share of the rows, in the order (batch, head, row).
+// Calls visit(index) for this warp's share of the rows.
+template <class Visitor>
+TILEWISE_INLINE void for_each_row(core::i64 count, const Visitor& visit) {
+  using core::i64;
+  constexpr int kWarps = kRowKernelThreads / ptx::kWarpThreads;
+  for (i64 index = i64{blockIdx.x} * kWarps + ptx::warp(); index < count;
+       index += i64{gridDim.x} * kWarps) {
+    visit(index);
+  }
+}
+
+// The same with visit(index, place), in the order (batch, head, row).
 template <class Visitor>
 TILEWISE_INLINE void for_each_row(int batches, int heads, int rows, const Visitor& visit) {
   using core::i64;
-  constexpr int kWarps = kRowKernelThreads / ptx::kWarpThreads;
-  const i64 count = i64{batches} * heads * rows;
-  for (i64 index = i64{blockIdx.x} * kWarps + ptx::warp(); index < count;
-       index += i64{gridDim.x} * kWarps) {
+  for_each_row(i64{batches} * heads * rows, [&](i64 index) {
     const i64 strip = index / rows;
     visit(index, RowPlace{static_cast<int>(strip / heads), static_cast<int>(strip % heads),
                           static_cast<int>(index - strip * rows)});
-  }
+  });
 }
 
 template <class Scalar>

@@ -50,6 +50,8 @@ struct Schedule {
 
   [[nodiscard]] TILEWISE_INLINE core::u32 items() const { return tiles_per_strip * strips; }
 
+  [[nodiscard]] TILEWISE_INLINE core::u32 turns() const { return serial_batches * serial_heads; }
+
   // Fills in everything but the walk. False for a number that stands for no rows.
   template <Side kSide>
   TILEWISE_INLINE bool locate(const core::AttentionProblem& problem, core::u32 item, int tile_rows,

@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/backward_shape.hpp"
 #include "cuda/kernels/query_values.cuh"
+#include "cuda/kernels/visit.cuh"
 #include "cuda/tile/softmax.cuh"
 
 namespace tilewise::kernels {
@@ -19,6 +20,7 @@ class ScoreGradients {
     int first_column;
     const float* arrays;
     const core::u8* operands;
+    bool is_masked;
   };
 
   // The columns that each of a thread's two rows sees, or is seen by.
@@ -44,9 +46,9 @@ class ScoreGradients {
 
   TILEWISE_INLINE void end_head() { variant_.end_gradient(); }
 
-  TILEWISE_INLINE void fetch(const core::Features& features, core::u8* operands,
-                             int first_column) const {
-    variant_.fetch(features, operands, first_column);
+  TILEWISE_INLINE void fetch(const core::Features& features, core::u8* operands, int first_column,
+                             bool is_masked) const {
+    variant_.fetch(features, operands, first_column, is_masked);
   }
 
   // Weights are rebuilt in steps: `transform`, hiding, `subtract_huge` and `exponentiate`.
@@ -55,7 +57,15 @@ class ScoreGradients {
     if constexpr (kScalesFirst) {
       scores.scale_rows({problem.scale.narrow, problem.scale.narrow});
     }
-    variant_.apply(problem.features, place.operands, scores, place.first_column);
+    variant_.apply(problem.features, place.operands, scores, place.first_column, place.is_masked);
+  }
+
+  // `member` counts among the query heads of a group.
+  TILEWISE_INLINE static void hide_blocks(const core::AttentionProblem& problem,
+                                          tile::ThreadRows rows, int member, const Place& place,
+                                          Scores& scores) {
+    rows.head[0] = rows.head[1] += member;
+    hide_unlisted<C.key_major>(scores, problem.blocks, rows, place.first_column);
   }
 
   [[nodiscard]] TILEWISE_INLINE bool has_huge(const Place& place) const {

@@ -67,7 +67,7 @@ TILEWISE_INLINE void for_each_part_of_team(const core::AttentionProblem& problem
 }
 
 // Gives the decode kernel's idle teams, and tells the forward kernel its own.
-template <int kStepKeys>
+template <int kStepKeys, int kWorkersPerBlock>
 TILEWISE_INLINE int divide_multiprocessors(const DecodeParameters& parameters,
                                            const ShareSchedule& decode) {
   const core::AttentionProblem& problem = parameters.problem;
@@ -91,7 +91,9 @@ TILEWISE_INLINE int divide_multiprocessors(const DecodeParameters& parameters,
   if (blockIdx.x == 0) {
     *division.idle_prefix_teams = teams - busy;
   }
-  return min(core::ceil_div(busy * decode.teams, teams), decode.teams - 1);
+  const int blocks_left = division.multiprocessors - busy * problem.kv_heads;
+  return decode.teams -
+         core::clamped(blocks_left * kWorkersPerBlock / problem.kv_heads, 1, decode.teams);
 }
 
 // Tells the kernel that joins them where a tile's parts will be.

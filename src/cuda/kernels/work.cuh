@@ -1,8 +1,7 @@
 // How a block takes its items of work, and a warp its rows of one.
 #pragma once
 
-#include "cuda/kernels/schedule.hpp"
-#include "cuda/tile/thread_rows.cuh"
+#include "cuda/kernels/visit.cuh"
 
 namespace tilewise::kernels {
 
@@ -16,6 +15,25 @@ TILEWISE_INLINE void for_each_claimed(core::u32 items, core::u32* claimed, const
       item = __shfl_sync(ptx::kAllLanes, ptx::lane() == 0 ? atomicAdd(claimed, 1U) : 0, 0);
     }
   }
+}
+
+// Finds the work of the item that is taken at this rank. False if it stands for no rows.
+template <bool kListed, Side kSide, class Parameters>
+TILEWISE_INLINE bool find_work(const Parameters& parameters, const core::AttentionProblem& problem,
+                               core::u32 rank, core::u32 turn, int tile_rows, int tile_columns,
+                               Work& work) {
+  const Schedule& schedule = parameters.schedule;
+  const core::u32 item = kListed ? parameters.lists.order[rank] : rank;
+  if (!schedule.locate<kSide>(problem, item, tile_rows, work, turn)) {
+    return false;
+  }
+  if constexpr (kListed) {
+    work.walk =
+        parameters.lists.walk(item * schedule.turns() + turn).split(work.split, schedule.splits);
+  } else {
+    work.walk = schedule.walk<kSide>(problem.band, work, tile_rows, tile_columns);
+  }
+  return true;
 }
 
 // For a whole block. What is seldom needed can then be read again, and takes no registers.

@@ -5,6 +5,8 @@
 #include "cuda/launch/loaded_kernels.hpp"
 #include "cuda/launch/part_gradients.hpp"
 #include "cuda/launch/row_map.hpp"
+#include "cuda/launch/tile_listing.hpp"
+#include "problem/user_variant.hpp"
 
 namespace tilewise::cuda {
 namespace {
@@ -38,7 +40,8 @@ void encode_maps(const kernels::BackwardShape& config, kernels::BackwardParamete
 
 }  // namespace
 
-// The workspace holds the passes' counters, dQ's sums, the queries' arrays, then the parts' shares.
+// The workspace holds the passes' counters, dQ's sums, the queries' arrays, the parts' shares, and
+// then the lists of tiles.
 struct BackwardPlan::State {
   const Gpu* gpu = nullptr;
   int device = 0;
@@ -50,6 +53,8 @@ struct BackwardPlan::State {
   const Kernel* finish_dq = nullptr;
   std::size_t arrays_offset = 0;
   std::size_t parts_offset = 0;
+  std::optional<TileListing> listing;
+  std::size_t lists_offset = 0;
   std::size_t workspace_bytes = 0;
 };
 
@@ -81,7 +86,16 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
   state->arrays_offset = kLineBytes + tile_floats * choice.dq_slices * QueryTiles::kSliceFloats;
   state->parts_offset =
       state->arrays_offset + tile_floats * kernels::kQueryArrays * choice.query_tile_rows;
-  state->workspace_bytes = state->parts_offset + parts.workspace_bytes() + kLineBytes;
+  state->lists_offset = state->parts_offset + parts.workspace_bytes();
+  state->workspace_bytes = state->lists_offset + kLineBytes;
+  if (is_listed(problem.forward)) {
+    TileListing& listing = state->listing.emplace(problem.forward, gpu);
+    for (const auto& [kernel, grid] : choice.passes) {
+      listing.add_pass(problem.forward, kernel.shape().side(), grid.schedule, kernel.tile_rows(),
+                       kernel.shape().tile_columns);
+    }
+    state->workspace_bytes += listing.workspace_bytes();
+  }
 }
 
 std::size_t BackwardPlan::workspace_bytes() const { return state_->workspace_bytes; }
@@ -93,6 +107,9 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
           : within_workspace(BackwardPlan(problem, state_->device), execution).state_;
   const State& state = *chosen;
   const ContextScope context(*state.gpu);
+  problem::for_each_gradient(
+      problem.forward.features.get<core::UserVariant>(),
+      [&](void* data, std::size_t bytes) { fill_words(data, 0, bytes / 4, execution.stream); });
   if (!state.parts) {
     clear_gradients(problem, *state.gpu, execution.stream);
     return;
@@ -103,6 +120,10 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
   workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kLineBytes;
   const PartGradients::Targets targets =
       state.parts->begin(problem, workspace + state.parts_offset, execution.stream);
+  // Before a kernel that overlaps nothing, so that the passes may take the lists as constant.
+  if (state.listing) {
+    state.listing->launch(problem.forward, workspace + state.lists_offset, execution.stream);
+  }
   const kernels::QueryTileParameters queries = {
       .problem = problem,
       .schedule = choice.query_tiles,
@@ -124,6 +145,9 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
     parameters.claimed_items = grid.claims_work ? queries.counters + index : nullptr;
     parameters.tiles = queries.tiles;
     parameters.targets = targets.of_passes;
+    if (state.listing) {
+      parameters.lists = state.listing->lists(index, workspace + state.lists_offset);
+    }
     if (kernel.shape().granule == tile::kByTma) {
       encode_maps(kernel.shape(), parameters);
     }

@@ -1,9 +1,12 @@
 #include "cuda/launch/backward_choice.hpp"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/launch/backward_tiles.hpp"
 #include "cuda/launch/row_map.hpp"
+#include "problem/argument.hpp"
+#include "problem/user_variant.hpp"
 
 namespace tilewise::cuda {
 namespace {
@@ -25,8 +28,12 @@ class Planner {
   Planner(const core::BackwardProblem& problem, const Hardware& hardware,
           const problem::Overrides& forced)
       : problem_(problem), forward_(problem.forward), hardware_(hardware), forced_(forced) {
-    forward_.features.for_each_enabled([&]<class Part>(const Part&) {
+    forward_.features.for_each_enabled([&]<class Part>(const Part& part) {
       choice_.part_gradients.emplace_back();
+      if constexpr (std::is_same_v<Part, core::UserVariant>) {
+        keeps_scores_ = keeps_scores_ || part.code->keeps_scores;
+        choice_.part_gradients.back() = route_of_user(part);
+      }
       keeps_scores_ = keeps_scores_ || core::HasScoreGradient<Part, HookMath>;
     });
     for_each_part_gradient(
@@ -87,6 +94,19 @@ class Planner {
     }
   }
 
+  // Its hooks add to the gradients themselves, in just one pass.
+  [[nodiscard]] PartGradient route_of_user(const core::UserVariant& part) const {
+    if (!part.adds_gradients) {
+      return {};
+    }
+    if (problem_.deterministic) {
+      problem::fail(
+          "deterministic is set, but a GPU adds up the gradients of a variant's tensors in no "
+          "fixed order");
+    }
+    return {GradientPath::Add, is_wanted(problem_.dk) ? Side::Keys : Side::Queries};
+  }
+
   [[nodiscard]] bool has_part_gradient(Side side) const {
     return std::ranges::any_of(choice_.part_gradients, [&](const PartGradient& gradient) {
       return gradient.path != GradientPath::None && gradient.from_pass && gradient.side == side;
@@ -118,17 +138,22 @@ class Planner {
                                 !on_hopper || forced_.flag("gather", false)),
          .stores_vectors = choice_.stores_vectors,
          .scales_first = needs_scaling_first(forward_),
-         .full_precision = needs_full_precision(forward_)},
+         .full_precision = needs_full_precision(forward_),
+         .listed = is_listed(forward_)},
         choose_parts(forward_, false, key_major),
-        keeps_scores_};
-    for_each_part_gradient(
-        problem_, [&](const auto&, const core::Strided& destination, std::size_t index) {
-          const PartGradient& gradient = choice_.part_gradients[index];
-          if (gradient.from_pass && gradient.side == side) {
-            request.parts[index].config.gradient = gradient.path;
-            request.parts[index].config.gradient_in_pairs = takes_pairs(gradient.path, destination);
-          }
-        });
+        keeps_scores_,
+        key_major ? forward_.blocks.block_queries : forward_.blocks.block_keys};
+    for (std::size_t index = 0; index < request.parts.size(); ++index) {
+      const PartGradient& gradient = choice_.part_gradients[index];
+      if (gradient.from_pass && gradient.side == side) {
+        request.parts[index].config.gradient = gradient.path;
+      }
+    }
+    for_each_part_gradient(problem_,
+                           [&](const auto&, const core::Strided& destination, std::size_t index) {
+                             tile::PartConfig& config = request.parts[index].config;
+                             config.gradient_in_pairs = takes_pairs(config.gradient, destination);
+                           });
     return on_hopper ? sm90::fit_pass(request) : sm80::fit_pass(request);
   }
 

@@ -11,6 +11,7 @@ struct PassRequest {
   kernels::BackwardShape shape;  // with no tile yet
   std::vector<PartChoice> parts;
   bool keeps_scores = false;  // a part's derivative needs the scores that it was given
+  int block_columns = 0;
 
   // For each of a warp's tiles of 16 rows, which has this many columns of scores and of gradients.
   [[nodiscard]] int registers(bool differentiates, int score_columns, int summed_columns) const {
@@ -21,7 +22,7 @@ struct PassRequest {
 
   [[nodiscard]] int most_columns() const {
     const int most = forced.find(shape.key_major ? "dk_columns" : "dq_columns").value_or(128);
-    return core::clamped(most / 16 * 16, 16, 128);
+    return fit_to_blocks(core::clamped(most / 16 * 16, 16, 128), block_columns);
   }
 };
 

@@ -7,13 +7,14 @@
 #include "cuda/launch/forward_launch.hpp"
 #include "cuda/launch/loaded_kernels.hpp"
 #include "cuda/launch/quantize.hpp"
+#include "cuda/launch/tile_listing.hpp"
 
 namespace tilewise::cuda {
 
 using core::i64;
 
-// The workspace holds the counter of claimed work, the splits' statistics and outputs, and then
-// the quantised inputs.
+// The workspace holds the counter of claimed work, the splits' statistics and outputs, the lists
+// of tiles, and then the quantised inputs.
 struct ForwardPlan::State {
   const Gpu* gpu = nullptr;
   int device = 0;
@@ -24,6 +25,8 @@ struct ForwardPlan::State {
   const Kernel* forward = nullptr;
   const Kernel* combine = nullptr;  // null without splits
   i64 rows = 0;
+  std::optional<TileListing> listing = {};
+  std::size_t lists_offset = 0;
   std::size_t forward_bytes = 0;
 };
 
@@ -52,6 +55,13 @@ ForwardPlan::ForwardPlan(const core::AttentionProblem& problem, int device) {
     state->combine = &loaded_kernel(gpu, combine_entry(kernel));
     state->forward_bytes =
         kCounterBytes + state->rows * splits * (2 + problem.value_dim) * sizeof(float);
+  }
+  if (kernel.shape().listed) {
+    TileListing& listing = state->listing.emplace(problem, gpu);
+    listing.add_pass(problem, kernels::Side::Queries, state->choice.grid.schedule,
+                     kernel.tile_rows(), kernel.shape().tile_columns);
+    state->lists_offset = core::round_up<std::size_t>(state->forward_bytes, 16);
+    state->forward_bytes = state->lists_offset + listing.workspace_bytes();
   }
   state_ = std::move(state);
 }
@@ -86,6 +96,10 @@ void ForwardPlan::run(const core::AttentionProblem& problem, const Execution& ex
     auto* statistics = reinterpret_cast<float*>(workspace + kCounterBytes);
     parameters.splits = {.outputs = statistics + 2 * state.rows * grid.schedule.splits,
                          .statistics = statistics};
+  }
+  if (state.listing) {
+    state.listing->launch(problem, workspace + state.lists_offset, execution.stream);
+    parameters.lists = state.listing->lists(0, workspace + state.lists_offset);
   }
   launch_forward(*state.forward, state.choice, parameters, execution);
 

@@ -70,7 +70,8 @@ ForwardRequest request_for(const core::AttentionProblem& problem, const Hardware
            .full_precision = needs_full_precision(problem),
            .paged = problem.pages.enabled(),
            .takes_tiles = duties.takes_tiles,
-           .takes_shares = takes_shares},
+           .takes_shares = takes_shares,
+           .listed = is_listed(problem)},
           std::move(parts),
           pack,
           queries * pack};

@@ -35,7 +35,7 @@ const Kernel& loaded_kernel(const Gpu& gpu, const std::string& name, int shared_
   if (!slot.kernel) {
     const jit::Binary binary = compiler().build(program_of(make_entry(), hardware));
     const ContextScope context(gpu);
-    slot.kernel.emplace(gpu, binary.cubin, name.c_str(), shared_bytes,
+    slot.kernel.emplace(gpu, binary.code, name.c_str(), shared_bytes,
                         hardware.instructions >= kHopper);
   }
   return *slot.kernel;

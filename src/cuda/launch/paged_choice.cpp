@@ -208,7 +208,7 @@ void add_forward_shares(PagedChoice& choice, ForwardChoice& forward, bool takes_
 
 // Only a call with nothing but decodes and their prefixes is divided.
 kernels::Division choose_division(const PagedChoice& choice, const core::AttentionProblem& problem,
-                                  const problem::Overrides& forced) {
+                                  const Hardware& hardware, const problem::Overrides& forced) {
   if (!choice.decode || !choice.forward || choice.forward->kernel.on_hopper() == nullptr ||
       problem.batch.packed() || choice.forward_shares.teams < 2 || choice.decode_shares.teams < 2 ||
       !forced.flag("side_by_side", true)) {
@@ -219,7 +219,8 @@ kernels::Division choose_division(const PagedChoice& choice, const core::Attenti
   const float keys =
       static_cast<float>(step_keys) / static_cast<float>(choice.decode->config.tile_columns);
   return {choice.forward_shares, step_keys,
-          keys * static_cast<float>(forced.find("prefix_cost").value_or(130)) / 100};
+          keys * static_cast<float>(forced.find("prefix_cost").value_or(110)) / 100,
+          hardware.multiprocessors};
 }
 
 // One wave of warps: few rows have many parts each and are spread out, many rows share a warp.
@@ -271,7 +272,7 @@ PagedChoice choose_paged(const core::AttentionProblem& problem, const Hardware& 
   if (may_take(Route::Decode, choice.routes, batch)) {
     add_decode(choice, problem, hardware, forced);
   }
-  choice.division = choose_division(choice, problem, forced);
+  choice.division = choose_division(choice, problem, hardware, forced);
   choice.joins_by_team = !choice.forward && batch.sequences > choice.decode_shares.teams;
   choice.join = choose_join(choice, problem, hardware, forced);
   return choice;

@@ -1,9 +1,11 @@
 #include "cuda/launch/planning.hpp"
 
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/launch/row_map.hpp"
 #include "problem/argument.hpp"
+#include "problem/user_variant.hpp"
 
 namespace tilewise::cuda {
 namespace {
@@ -43,7 +45,9 @@ std::vector<PartChoice> choose_parts(const core::AttentionProblem& problem, bool
                      {},
                      core::HasExtraLogit<Part, HookMath> || core::DropsWeights<Part> ||
                          core::ScalesValues<Part, HookMath>});
-    if constexpr (core::CoversNewKeys<Part>) {
+    if constexpr (std::is_same_v<Part, core::UserVariant>) {
+      parts.back().code = part.code;
+    } else if constexpr (core::CoversNewKeys<Part>) {
       parts.back().config = {.operand = tile::OperandPath::Direct, .type = part.operand.type};
     } else if constexpr (core::HasOperand<Part>) {
       parts.back().config = operand_config(part.operand, problem.batch, packs_heads, transposed);
@@ -60,9 +64,27 @@ Extent typical_extent(const core::Batch& batch) {
   return {typical(batch.q_rows, batch.q_offsets), typical(batch.k_rows, batch.k_offsets)};
 }
 
+bool summarizes_mask(const core::AttentionProblem& problem) {
+  constexpr int kLeastRows = 1024;
+  constexpr double kMostScores = 0x1p37;
+  const core::Batch& batch = problem.batch;
+  // Each packed sequence may take one more tile.
+  const double queries = batch.packed() ? batch.q_rows + 128.0 * batch.sequences
+                                        : 1.0 * batch.q_rows * batch.sequences;
+  const double keys = batch.k_rows + (batch.packed() ? 128.0 * batch.sequences : 0);
+  return problem.features.get<core::Mask>().enabled() &&
+         std::min(batch.q_rows, batch.k_rows) >= kLeastRows &&
+         queries * keys * problem.heads <= kMostScores;
+}
+
+bool is_listed(const core::AttentionProblem& problem) {
+  return problem.blocks.enabled() || summarizes_mask(problem);
+}
+
 bool is_uneven(const core::AttentionProblem& problem) {
   const core::Batch& batch = problem.batch;
-  return batch.packed() || batch.key_lengths.data != nullptr || batch.key_starts.data != nullptr ||
+  return is_listed(problem) || batch.packed() || batch.key_lengths.data != nullptr ||
+         batch.key_starts.data != nullptr ||
          std::min(problem.band.left, problem.band.right) < std::max(batch.q_rows, batch.k_rows);
 }
 

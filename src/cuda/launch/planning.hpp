@@ -21,7 +21,8 @@ struct HookMath {
 struct PartChoice {
   const char* name = nullptr;
   tile::PartConfig config;
-  bool acts_on_whole_rows = false;  // and so matters when splits are joined
+  bool acts_on_whole_rows = false;       // and so matters when splits are joined
+  const core::UserCode* code = nullptr;  // of a user's part
 };
 
 // Whether the variant needs so many registers, and so long to compile, that tiles must be narrow.
@@ -91,6 +92,18 @@ struct Extent {
 };
 
 Extent typical_extent(const core::Batch& batch);
+
+// Whether a dense mask is large enough to repay looking for its empty and full tiles, and small
+// enough that lists of them, which grow as the square of the length, stay a modest workspace.
+bool summarizes_mask(const core::AttentionProblem& problem);
+
+// Whether kernels walk TileLists.
+bool is_listed(const core::AttentionProblem& problem);
+
+// Narrows a tile so that it does not straddle blocks of that size, which is 0 without any.
+inline int fit_to_blocks(int columns, int block) {
+  return block % columns == 0 ? columns : columns >= 64 ? 64 : columns >= 32 ? 32 : 16;
+}
 
 // Whether tiles may differ in cost, and some scores may never be visited.
 bool is_uneven(const core::AttentionProblem& problem);

@@ -61,10 +61,11 @@ core::Features features_of(const KernelRequest& request, core::i64 operand_row_s
       }
       features.get<core::KeyScale>().scales = features.get<core::ValueScale>().scales =
           aligned_tensor(core::Element::Float32, 0);
-    } else if (name != "backward" && name != "tf32" && name != "quantize" && name != "latent") {
+    } else if (name != "backward" && name != "tf32" && name != "quantize" && name != "latent" &&
+               name != "block_mask") {
       problem::fail("feature '", name,
-                    "' is unknown; expected softcap, alibi, bias, mask, sinks, dropout, tree_mask, "
-                    "float8, tf32, quantize, latent or backward");
+                    "' is unknown; expected softcap, alibi, bias, mask, block_mask, sinks, "
+                    "dropout, tree_mask, float8, tf32, quantize, latent or backward");
     }
   }
   return features;
@@ -125,6 +126,11 @@ std::vector<core::AttentionProblem> dense_problems(const KernelRequest& request)
             [&](auto& each, int stride) {
               each.features = features_of(request, each.batch.q_rows == 1 ? 0 : stride);
             })
+      .vary({64, 128},
+            [&](auto& each, int size) {
+              each.blocks.block_queries = each.blocks.block_keys =
+                  has_feature(request, "block_mask") ? size : 0;
+            })
       .problems();
 }
 
@@ -181,6 +187,9 @@ void add_backward(const core::AttentionProblem& forward, const Hardware& hardwar
     add(prepare_queries_entry(forward, choice.reads_vectors));
     for (const BackwardPass& pass : choice.passes) {
       add(pass.kernel);
+      if (is_listed(forward)) {
+        add(list_tiles_entry(pass.kernel.shape().side()));
+      }
     }
     if (choice.dq_slices > 0) {
       add(finish_dq_entry(forward.q.type, choice.stores_vectors));
@@ -203,6 +212,13 @@ void add_dense(const KernelRequest& request, const Hardware& hardware,
     add(choice.kernel);
     if (choice.grid.schedule.splits > 1) {
       add(combine_entry(choice.kernel));
+    }
+    if (summarizes_mask(problem)) {
+      add(summarize_mask_entry());
+    }
+    if (is_listed(problem)) {
+      add(list_tiles_entry(kernels::Side::Queries));
+      add(order_items_entry());
     }
     if (trains) {
       add_backward(problem, hardware, forced, add);

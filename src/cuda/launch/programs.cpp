@@ -6,7 +6,9 @@
 
 #include "cuda/driver/device_headers.hpp"
 #include "cuda/kernels/backward_parameters.hpp"
+#include "jit/digest.hpp"
 #include "problem/argument.hpp"
+#include "problem/user_variant.hpp"
 
 namespace tilewise::cuda {
 namespace {
@@ -54,20 +56,21 @@ std::string when(bool applies, const Pieces&... pieces) {
 // Binding every field by name fails to compile when one is added and forgotten here.
 std::string source_of(const kernels::ForwardShape& shape) {
   const auto& [type, kv_type, out_type, head_dim, value_dim, tile_columns, q_granule, kv_granule,
-               output, packs_heads, scales_first, full_precision, paged, takes_tiles,
-               takes_shares] = shape;
+               output, packs_heads, scales_first, full_precision, paged, takes_tiles, takes_shares,
+               listed] = shape;
   return aggregate("ForwardShape", type, kv_type, out_type, head_dim, value_dim, tile_columns,
                    q_granule, kv_granule, Enumerator{"OutputPath", static_cast<int>(output)},
-                   packs_heads, scales_first, full_precision, paged, takes_tiles, takes_shares);
+                   packs_heads, scales_first, full_precision, paged, takes_tiles, takes_shares,
+                   listed);
 }
 
 std::string source_of(const kernels::BackwardShape& shape) {
   const auto& [type, head_dim, value_dim, key_major, differentiates, writes_rows, writes_dv,
-               adds_dq, tile_columns, granule, stores_vectors, scales_first, full_precision] =
-      shape;
+               adds_dq, tile_columns, granule, stores_vectors, scales_first, full_precision,
+               listed] = shape;
   return aggregate("BackwardShape", type, head_dim, value_dim, key_major, differentiates,
                    writes_rows, writes_dv, adds_dq, tile_columns, granule, stores_vectors,
-                   scales_first, full_precision);
+                   scales_first, full_precision, listed);
 }
 
 std::string source_of(const kernels::sm80::WarpGrid& grid) {
@@ -93,9 +96,10 @@ std::string source_of(const tile::PartConfig& config) {
 
 std::string variant_source(const std::vector<PartChoice>& parts, int tile_columns) {
   std::string list;
-  for (const auto& [name, config, acts_on_whole_rows] : parts) {
-    list += join(when(!list.empty(), ", "), "AppliedPart<", name, ", ", source_of(config), ", ",
-                 tile_columns, ">");
+  for (const auto& [name, config, acts_on_whole_rows, code] : parts) {
+    list += join(when(!list.empty(), ", "),
+                 code != nullptr ? "UserPart<tilewise::user::Hooks" : join("AppliedPart<", name),
+                 ", ", source_of(config), ", ", tile_columns, ">");
   }
   return join("Variant<", list, ">");
 }
@@ -104,13 +108,20 @@ std::string variant_name(const std::vector<PartChoice>& parts) {
   constexpr std::array kOperands = {"", "_direct", "_staged", "_aligned"};
   constexpr std::array kGradients = {"", "_dsums", "_dstore", "_dadd"};
   std::string words;
-  for (const auto& [name, config, acts_on_whole_rows] : parts) {
+  for (const auto& [name, config, acts_on_whole_rows, code] : parts) {
     words +=
-        join("_", name, when(config.operand != tile::OperandPath::None, "_", word_for(config.type)),
+        join("_", name, code != nullptr ? join("_", jit::Digest().add(code->text).hex()) : "",
+             when(config.operand != tile::OperandPath::None, "_", word_for(config.type)),
              kOperands.at(static_cast<int>(config.operand)), when(config.one_query, "_row"),
              kGradients.at(static_cast<int>(config.gradient)), when(config.gradient_in_pairs, "2"));
   }
   return words;
+}
+
+std::string user_source(const std::vector<PartChoice>& parts) {
+  const auto user =
+      std::ranges::find_if(parts, [](const PartChoice& part) { return part.code != nullptr; });
+  return user == parts.end() ? "" : "#include \"cuda/tile/user_part.cuh\"\n" + user->code->text;
 }
 
 std::vector<PartChoice> acting_on_whole_rows(std::vector<PartChoice> parts) {
@@ -203,22 +214,24 @@ Entry scheduled_entry(const Kernel& kernel, const char* pass, const char* parame
                  parameter_bytes,
                  join(schedule, "::", pass, "<", config, ", ",
                       variant_source(choice.parts, choice.config.score_columns()), ">"),
-                 choice.config.full_precision};
+                 choice.config.full_precision,
+                 1,
+                 user_source(choice.parts)};
   });
 }
 
 }  // namespace
 
 jit::Program program_of(const Entry& entry, const Hardware& hardware) {
-  const std::string source =
-      join("#define TILEWISE_ARCHITECTURE ", hardware.instructions, "\n",
-           "#define TILEWISE_FULL_PRECISION ", entry.full_precision, "\n",
-           "#include \"cuda/kernels/", entry.header, "\"\n", "using namespace tilewise::core;\n",
-           "using namespace tilewise::tile;\n", "using namespace tilewise::kernels;\n",
-           "static_assert(sizeof(", entry.parameters, ") == ", entry.parameter_bytes, ");\n",
-           "extern \"C\" __global__ void __launch_bounds__(", entry.threads, ", ", entry.blocks,
-           ")\n", entry.name, "(const __grid_constant__ ", entry.parameters, " parameters) {\n  ",
-           entry.function, "(parameters);\n}\n");
+  const std::string source = join(
+      "#define TILEWISE_ARCHITECTURE ", hardware.instructions, "\n",
+      "#define TILEWISE_FULL_PRECISION ", entry.full_precision, "\n", "#include \"cuda/kernels/",
+      entry.header, "\"\n", entry.user_source, "using namespace tilewise::core;\n",
+      "using namespace tilewise::tile;\n", "using namespace tilewise::kernels;\n",
+      "static_assert(sizeof(", entry.parameters, ") == ", entry.parameter_bytes, ");\n",
+      "extern \"C\" __global__ void __launch_bounds__(", entry.threads, ", ", entry.blocks, ")\n",
+      entry.name, "(const __grid_constant__ ", entry.parameters, " parameters) {\n  ",
+      entry.function, "(parameters);\n}\n");
   return {entry.name, source, device_headers(),
           join("sm_", hardware.architecture, when(hardware.architecture == kHopper, "a"))};
 }
@@ -236,7 +249,7 @@ std::string name_of(const ForwardKernel& kernel) {
               when(shape.paged, "_paged"),
               when(shape.kv_type != shape.type, "_", word_for(shape.kv_type)),
               when(shape.takes_shares, "_shares", when(!shape.takes_tiles, "_only")),
-              variant_name(kernel.parts()));
+              when(shape.listed, "_listed"), variant_name(kernel.parts()));
 }
 
 Entry entry_of(const ForwardKernel& kernel) {
@@ -275,7 +288,8 @@ std::string name_of(const BackwardKernel& kernel) {
               when(shape.writes_dv, "_dv"), when(shape.adds_dq, "_dq"), "_x", shape.tile_columns,
               schedule_name_of(kernel),
               when(shape.granule != usual_granule, "_gather", shape.granule),
-              when(!shape.stores_vectors, "_scatter"), variant_name(kernel.parts()));
+              when(!shape.stores_vectors, "_scatter"), when(shape.listed, "_listed"),
+              variant_name(kernel.parts()));
 }
 
 Entry entry_of(const BackwardKernel& kernel) {
@@ -369,6 +383,26 @@ Entry finish_dq_entry(core::Element type, bool stores_vectors) {
           "QueryTileParameters",
           sizeof(kernels::QueryTileParameters),
           join("finish_dq<", type, ", ", stores_vectors, ">")};
+}
+
+Entry summarize_mask_entry() {
+  return {"tilewise_summarize_mask", "list_tiles.cuh", kernels::kRowKernelThreads, "MaskSummary",
+          sizeof(core::MaskSummary), "summarize_mask"};
+}
+
+Entry list_tiles_entry(kernels::Side side) {
+  return {join("tilewise_list_tiles_of_", side == kernels::Side::Keys ? "keys" : "queries"),
+          "list_tiles.cuh",
+          kernels::kRowKernelThreads,
+          "ListParameters",
+          sizeof(kernels::ListParameters),
+          join("list_tiles<", Enumerator{"Side", static_cast<int>(side)}, ">")};
+}
+
+Entry order_items_entry() {
+  return {"tilewise_order_items",          "list_tiles.cuh",
+          kernels::kOrderThreads,          "ListParameters",
+          sizeof(kernels::ListParameters), "order_items"};
 }
 
 Entry sum_shares_entry() {

@@ -20,7 +20,8 @@ struct Entry {
   std::size_t parameter_bytes;
   std::string function;
   bool full_precision = false;
-  int blocks = 1;  // that must fit in one multiprocessor's registers
+  int blocks = 1;                // that must fit in one multiprocessor's registers
+  std::string user_source = {};  // what the function needs of a user's variant
 
   [[nodiscard]] static int shared_bytes() { return 0; }
 };
@@ -36,6 +37,9 @@ Entry merge_backward_entry(core::Element type);
 Entry prepare_queries_entry(const core::AttentionProblem& problem, bool reads_vectors);
 Entry finish_dq_entry(core::Element type, bool stores_vectors);
 Entry quantize_entry(const kernels::QuantizeConfig& config);
+Entry summarize_mask_entry();
+Entry list_tiles_entry(kernels::Side side);
+Entry order_items_entry();
 Entry sum_shares_entry();
 Entry round_values_entry();
 

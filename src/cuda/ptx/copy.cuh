@@ -52,6 +52,10 @@ TILEWISE_INLINE void add_to_global(float* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value));
 }
 
+TILEWISE_INLINE void add_to_global(double* address, double value) {
+  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(address), "d"(value));
+}
+
 TILEWISE_INLINE void add_to_global(float* address, float first, float second) {
   if constexpr (kArchitecture >= 90) {
     asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(first), "f"(second));

@@ -47,14 +47,20 @@ class AppliedPart {
     }
   }
 
-  TILEWISE_INLINE void fetch(const core::Features& features, u8* buffer, int first_column) const {
+  TILEWISE_INLINE void fetch(const core::Features& features, u8* buffer, int first_column,
+                             bool is_masked) const {
     if constexpr (core::HasOperand<Part>) {
-      operand_.fetch(features.get<Part>().operand, buffer, first_column);
+      if (kTransformsScores || is_masked) {
+        operand_.fetch(features.get<Part>().operand, buffer, first_column);
+      }
     }
   }
 
   TILEWISE_INLINE void apply(const core::Features& features, const u8* buffer, Scores& scores,
-                             int first_column) {
+                             int first_column, bool is_masked) {
+    if (kHidesKeys && !kTransformsScores && !is_masked) {
+      return;
+    }
     const Part& part = features.get<Part>();
     if constexpr (core::HasOperand<Part>) {
       await_operand<C>();
@@ -182,15 +188,19 @@ struct Variant : Applied... {
     (Applied::begin(problem, rows), ...);
   }
 
-  // Starts loading what `apply` will need for the tile at `first_column`.
-  TILEWISE_INLINE void fetch(const core::Features& features, u8* buffer, int first_column) const {
-    ((Applied::fetch(features, buffer, first_column), buffer += Applied::kBufferBytes), ...);
+  // Starts loading what `apply` will need for the tile at `first_column`. Unless it
+  // `is_masked`, no part hides any of it.
+  TILEWISE_INLINE void fetch(const core::Features& features, u8* buffer, int first_column,
+                             bool is_masked = true) const {
+    ((Applied::fetch(features, buffer, first_column, is_masked), buffer += Applied::kBufferBytes),
+     ...);
   }
 
   template <class Scores>
   TILEWISE_INLINE void apply(const core::Features& features, const u8* buffer, Scores& scores,
-                             int first_column) {
-    ((Applied::apply(features, buffer, scores, first_column), buffer += Applied::kBufferBytes),
+                             int first_column, bool is_masked = true) {
+    ((Applied::apply(features, buffer, scores, first_column, is_masked),
+      buffer += Applied::kBufferBytes),
      ...);
   }
 

@@ -65,6 +65,17 @@ TEST(Planning, EveryShapeFitsInEachCardsSharedMemory) {
   });
 }
 
+TEST(Planning, OnlyADenseMaskOfMiddlingSizeHasItsTilesListed) {
+  const auto lists = [](int length) {
+    core::AttentionProblem problem = problem_of(64, 64, length, length).forward;
+    problem.features.get<core::Mask>().operand = tensor(Element::Bool);
+    return choose_forward(problem, kH100, {}).kernel.shape().listed;
+  };
+  EXPECT_FALSE(lists(1000));
+  EXPECT_TRUE(lists(1 << 16));
+  EXPECT_FALSE(lists(1 << 17));
+}
+
 TEST(Planning, OnlyHopperTakesItsScheduleAndOnlyForWhatItHolds) {
   const auto is_hoppers = [](int architecture, Element type, int dim) {
     core::AttentionProblem problem = problem_of(dim, dim).forward;

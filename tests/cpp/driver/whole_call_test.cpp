@@ -81,6 +81,39 @@ TEST_F(WholeCall, AKernelIsLoadedOnceEvenDuringCapture) {
   EXPECT_EQ(modules_loaded_by_planning(), 0);
 }
 
+TEST_F(WholeCall, AVariantCompilesIntoEitherScheduleOnceWhateverItsParametersHold) {
+  const auto view = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
+    return TensorView::contiguous(tensors.q.data, dtype, shape, tensors.q.device);
+  };
+  tensors.state = view(DType::Float32, {1, 1, 128, 2});
+  tensors.block_mask = view(DType::Bool, {1, 1});
+  const AttentionOptions options = {
+      .variant = {.score = "return cap * tanh(score) + table(head, query - key);",
+                  .score_gradient = "table.add_gradient(gradient, head, query - key);"
+                                    "return divide(gradient, exp(abs(score)));",
+                  .visible = "return floor_mod(key, step) < max(query, 1);"}};
+  const auto modules_loaded = [&](int length, bool deterministic = false) {
+    tensors.parameters = {
+        {"table", view(DType::BFloat16, {1, length})}, {"cap", 0.5 * length}, {"step", length}};
+    const GradientTensors gradients = {
+        .d_out = tensors.q,
+        .dq = tensors.q,
+        .dk = tensors.q,
+        .dv = tensors.q,
+        .d_parameters = {{"table", view(DType::Float64, {1, length})}}};
+    fake = {};
+    static_cast<void>(plan(tensors, options));
+    static_cast<void>(plan_backward(tensors, gradients, options, {deterministic}));
+    return std::ranges::count(fake.calls, "cuModuleLoadData");
+  };
+  for (const char* schedule : {"", "architecture=80"}) {
+    const test::ScopedVariable forced("TILEWISE_FORCE", schedule);
+    EXPECT_GT(modules_loaded(8), 0);
+    EXPECT_EQ(modules_loaded(1), 0);
+  }
+  EXPECT_TRUE(test::throws<InvalidArgument>([&] { modules_loaded(8, true); }, {"deterministic"}));
+}
+
 TEST_F(WholeCall, TooSmallAWorkspaceIsRefusedBeforeAnyLaunch) {
   const test::ScopedVariable split_keys("TILEWISE_FORCE", "splits=2");
   const AttentionPlan planned = plan(tensors);

@@ -53,13 +53,13 @@ TEST_F(WithNvrtc, CompilesOnceAndKeepsTheReport) {
   const Binary first = build();
   EXPECT_FALSE(first.from_cache);
   EXPECT_EQ(first.cache_failure, "");
-  EXPECT_TRUE(first.cubin.starts_with("\177ELF"));
+  EXPECT_TRUE(first.code.starts_with("\177ELF"));
   EXPECT_TRUE(contains(first.log, "'doubling' for 'sm_90a'"));
   EXPECT_TRUE(contains(first.log, "0 bytes spill stores"));
 
   const Binary second = build();
   EXPECT_TRUE(second.from_cache);
-  EXPECT_EQ(second.cubin, first.cubin);
+  EXPECT_EQ(second.code, first.code);
   EXPECT_EQ(second.log, first.log);
 }
 
@@ -70,7 +70,7 @@ TEST_F(WithNvrtc, RecompilesWhenAHeaderChanges) {
   program.headers = edited;
   const Binary after = build();
   EXPECT_FALSE(after.from_cache);
-  EXPECT_NE(after.cubin, before.cubin);
+  EXPECT_NE(after.code, before.code);
 }
 
 TEST_F(WithNvrtc, RebuildsADamagedEntry) {
@@ -78,7 +78,7 @@ TEST_F(WithNvrtc, RebuildsADamagedEntry) {
   fs::resize_file(fs::directory_iterator(cache)->path(), 500);
   const Binary rebuilt = build();
   EXPECT_FALSE(rebuilt.from_cache);
-  EXPECT_EQ(rebuilt.cubin, original.cubin);
+  EXPECT_EQ(rebuilt.code, original.code);
   EXPECT_TRUE(contains(rebuilt.log, "spill stores"));
   EXPECT_TRUE(build().from_cache);
 }
@@ -86,7 +86,7 @@ TEST_F(WithNvrtc, RebuildsADamagedEntry) {
 TEST_F(WithNvrtc, CompilesWithoutAUsableCache) {
   std::ofstream(cache) << "a file where the folder should be";
   const Binary binary = build();
-  EXPECT_TRUE(binary.cubin.starts_with("\177ELF"));
+  EXPECT_TRUE(binary.code.starts_with("\177ELF"));
   EXPECT_TRUE(contains(binary.cache_failure, cache.string()));
 }
 
@@ -95,9 +95,9 @@ TEST_F(WithNvrtc, CompilesFromManyThreads) {
   for (auto& pending : builds) {
     pending = std::async(std::launch::async, [&] { return build(); });
   }
-  const std::string cubin = build().cubin;
+  const std::string cubin = build().code;
   for (auto& pending : builds) {
-    EXPECT_EQ(pending.get().cubin, cubin);
+    EXPECT_EQ(pending.get().code, cubin);
   }
   EXPECT_TRUE(build().from_cache);
 }

@@ -46,14 +46,14 @@ class DiskCache : public testing::Test {
   test::TemporaryFolder root;
   fs::path folder = root.path() / "caches" / "tilewise";
   std::string name = "entry.kernel";
-  Binary binary = {.cubin = "machine\0code\n"s, .log = "0 bytes spill\n"};
+  Binary binary = {.code = "machine\0code\n"s, .log = "0 bytes spill\n"};
 };
 
 TEST_F(DiskCache, ReturnsWhatWasStored) {
   EXPECT_FALSE(hits());
   store();
   const Binary loaded = load_entry(folder, name).value_or(Binary{});
-  EXPECT_EQ(loaded.cubin, binary.cubin);
+  EXPECT_EQ(loaded.code, binary.code);
   EXPECT_EQ(loaded.log, binary.log);
   EXPECT_TRUE(loaded.from_cache);
   EXPECT_EQ(file_count(), 1);
@@ -141,7 +141,7 @@ TEST_F(DiskCache, LeavesNothingBehindWhenSpaceRunsOut) {
 }
 
 TEST_F(DiskCache, AlwaysHitsWhileWritersRace) {
-  binary.cubin.assign(100'000, 'x');
+  binary.code.assign(100'000, 'x');
   store();
   std::atomic<int> misses = 0;
   {

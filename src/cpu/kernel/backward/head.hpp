@@ -44,6 +44,12 @@ class HeadBackward {
  private:
   using State = BackwardPanel<Scalar>;
 
+  struct Visit {
+    int number;
+    PanelSet panels;  // none, and no keys, after the last
+    const KeyTile<Scalar>* tile;
+  };
+
   // Of each tensor in one turn, so that the prefetcher has room for all.
   static constexpr int kMostPrefetchedKeys = kMaxTileKeys / 4;
 
@@ -67,7 +73,7 @@ class HeadBackward {
 
   // The part of `keys` that is `wanted`, widened to what the micro-kernels can step through.
   static Range trim(Range keys, Range wanted) {
-    const Range common{greater(keys.begin, wanted.begin), lesser(keys.end, wanted.end)};
+    const Range common = overlap(keys, wanted);
     return common.size() == 0
                ? Range{}
                : Range{common.begin / kMicroRows * kMicroRows, round_up(common.end, kMicroRows)};
@@ -142,16 +148,14 @@ class HeadBackward {
     const Range seen{scratch_.panels[0].panel.seen_by_any.begin,
                      scratch_.panels[panel_count_ - 1].panel.seen_by_any.end};
     find_peaked_deltas();
-    int tile = own_tile(seen.begin / call_.tile_keys);
-    const KeyTile<Scalar>* current = &locate(tile, seen);
-    while (panels_.needs_tiles() && current->keys.size() > 0) {
-      tile += task_.shares;
-      const KeyTile<Scalar>& next = locate(tile, seen);
-      visit_tile(*current, next, completes_keys);
+    Visit current = first_visit_from(own_tile(seen.begin / call_.tile_keys), seen);
+    while (panels_.needs_tiles() && !current.panels.empty()) {
+      const Visit next = first_visit_from(current.number + task_.shares, seen);
+      visit_tile(*current.tile, current.panels, *next.tile, completes_keys);
       if (completes_keys) {
-        write_tiles(lesser(current->keys.end, stored_keys_));
+        write_tiles(lesser(current.tile->keys.end, stored_keys_));
       }
-      current = &next;
+      current = next;
     }
     for (int slot = 0; slot < panel_count_; ++slot) {
       State& state = scratch_.panels[slot];
@@ -173,13 +177,16 @@ class HeadBackward {
     });
     for (int tile = wanted.begin / call_.tile_keys;
          wanted.size() > 0 && tile * call_.tile_keys < wanted.end; ++tile) {
+      PanelSet slots = panels_that_see(tile, true);
+      if (slots.empty()) {
+        continue;
+      }
       const KeyTile<Scalar>& located = locate(tile, wanted);
       layout_.load_keys(located);
-      for_each_peaked([&](State& state) {
-        if (const Range keys = trim(located.keys, state.panel.seen_by_any); keys.size() > 0) {
-          panels_.add_to_weighted_sum(state, keys);
-        }
-      });
+      while (!slots.empty()) {
+        State& state = scratch_.panels[slots.take_first()];
+        panels_.add_to_weighted_sum(state, trim(located.keys, state.panel.seen_by_any));
+      }
     }
     for_each_peaked([&](State& state) { panels_.complete_delta(state); });
   }
@@ -194,38 +201,42 @@ class HeadBackward {
   }
 
   const KeyTile<Scalar>& locate(int tile, Range wanted) {
-    KeyTile<Scalar>& located = scratch_.tiles[tile / task_.shares % 2];
+    buffer_ ^= 1;
+    KeyTile<Scalar>& located = scratch_.tiles[buffer_];
     located.kv_head = task_.kv_head;
     located.keys = trim({tile * call_.tile_keys, (tile + 1) * call_.tile_keys}, wanted);
     locate_keys(forward_, task_.sequence, sequence_, wanted, located);
     return located;
   }
 
-  // They are consecutive, as the band only moves forwards.
-  [[nodiscard]] Range panels_that_see(Range keys) const {
-    Range found{panel_count_, 0};
-    for (int slot = 0; slot < panel_count_; ++slot) {
-      if (trim(keys, scratch_.panels[slot].panel.seen_by_any).size() > 0) {
-        found = {lesser(found.begin, slot), slot + 1};
+  [[nodiscard]] PanelSet panels_that_see(int tile, bool only_peaked = false) const {
+    const Range keys{tile * call_.tile_keys, (tile + 1) * call_.tile_keys};
+    return PanelSet::where(panel_count_, [&](int slot) {
+      const State& state = scratch_.panels[slot];
+      return (state.peaked || !only_peaked) && state.panel.sight(forward_, sequence_, keys).visited;
+    });
+  }
+
+  // Of this hand's tiles. Panels lie apart, so even a band may leave some between them unseen.
+  Visit first_visit_from(int tile, Range seen) {
+    for (;; tile += task_.shares) {
+      const PanelSet slots = panels_that_see(tile);
+      if (!slots.empty() || tile * call_.tile_keys >= seen.end) {
+        return {tile, slots, &locate(tile, seen)};
       }
     }
-    return found;
   }
 
   // Memory traffic hides behind arithmetic: each panel's turn prefetches what is touched soon
   // after.
-  void visit_tile(const KeyTile<Scalar>& current, const KeyTile<Scalar>& next,
+  void visit_tile(const KeyTile<Scalar>& current, PanelSet slots, const KeyTile<Scalar>& next,
                   bool completes_keys) {
-    const Range slots = panels_that_see(current.keys);
-    if (slots.size() == 0) {
-      return;
-    }
     layout_.load_keys(current);
-    for (int slot = slots.begin; slot < slots.end; ++slot) {
-      State& state = scratch_.panels[slot];
+    for (int turn = 0, turns = slots.size(); turn < turns; ++turn) {
+      State& state = scratch_.panels[slots.take_first()];
       const auto share_of = [&](Range keys) {
-        const int size = lesser(ceil_div(keys.size(), slots.size()), kMostPrefetchedKeys);
-        const int first = lesser(keys.begin + (slot - slots.begin) * size, keys.end);
+        const int size = lesser(ceil_div(keys.size(), turns), kMostPrefetchedKeys);
+        const int first = lesser(keys.begin + turn * size, keys.end);
         return Range{first, lesser(first + size, keys.end)};
       };
       const bool finishes = writes_dq() && state.panel.seen_by_any.end <= current.keys.end;
@@ -240,8 +251,8 @@ class HeadBackward {
       if (finishes) {
         prefetcher.add(panels_.rows_of(call_.problem.dq, state).list(forward_.head_dim));
       }
-      if (slot + 1 < slots.end && !scratch_.panels[slot + 1].started) {
-        panels_.prefetch_inputs(scratch_.panels[slot + 1], prefetcher);
+      if (!slots.empty() && !scratch_.panels[slots.first()].started) {
+        panels_.prefetch_inputs(scratch_.panels[slots.first()], prefetcher);
       }
 
       if (!state.started) {
@@ -266,6 +277,7 @@ class HeadBackward {
   BackwardLayout<Packing> layout_;
   PanelBackward<Packing> panels_;
   int panel_count_ = 0;  // of the current block
+  int buffer_ = 0;
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

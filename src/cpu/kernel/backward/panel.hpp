@@ -28,7 +28,7 @@ class PanelBackward {
         scratch_(scratch),
         sums_(sums),
         layout_(layout),
-        q_start_(forward_.batch.sequence(task.sequence).q_start),
+        sequence_(forward_.batch.sequence(task.sequence)),
         variant_(forward_.features),
         gradients_(call, scratch, task.sequence),
         needs_d_scores_(problem_.dq.data != nullptr || problem_.dk.data != nullptr ||
@@ -145,7 +145,7 @@ class PanelBackward {
 
  private:
   [[nodiscard]] i64 index_of(const core::Strided& tensor, RowPlace place, int column = 0) const {
-    return tensor.index(task_.sequence, place.head, q_start_ + place.query, column);
+    return tensor.index(task_.sequence, place.head, sequence_.q_start + place.query, column);
   }
 
   // The state has the type that is computed with.
@@ -180,7 +180,11 @@ class PanelBackward {
     const ScoreTile<Scalar> weights = tile_of(state, keys, scratch_.weights);
     const ScoreTile<Scalar> d_scores = tile_of(state, keys, scratch_.d_scores);
     layout_.score(state, weights, prefetcher);
-    gradients_.transform(weights, state.row_terms);
+    const core::Sight sight = state.panel.sight(forward_, sequence_, keys);
+    gradients_.transform(weights, state.row_terms, sight.masked);
+    if (sight.mixed) {
+      hide_unlisted(forward_.blocks, weights);
+    }
     if (keys.begin < state.panel.seen_by_all.begin || keys.end > state.panel.seen_by_all.end) {
       hide_outside_band(weights);
     }
@@ -235,7 +239,7 @@ class PanelBackward {
   const BackwardScratch<Scalar>& scratch_;
   const HeadSums<Scalar>& sums_;
   const BackwardLayout<Packing>& layout_;
-  int q_start_;
+  core::Sequence sequence_;
   Variant<Scalar> variant_;
   BackwardVariant<Scalar> gradients_;
   bool needs_d_scores_;

@@ -73,6 +73,7 @@ class PartSums {
 // What one part saw of a score tile on the way forward.
 template <class Scalar>
 struct PartInputs {
+  const HookContext<Scalar>& context;
   Scalar* scores;
   Scalar* operand;
   const Scalar* row_terms;
@@ -129,6 +130,15 @@ struct GradientHooks {
   }
 };
 
+template <class Scalar>
+void pass_back_through_user(const void* erased, const PartInputs<Scalar>& inputs,
+                            const ScoreTile<Scalar>& gradients) {
+  const auto& part = *static_cast<const core::UserVariant*>(erased);
+  PartHooks<Scalar, core::UserVariant>::call(
+      part.adds_gradients ? &UserHooks::pass_back_and_add : &UserHooks::pass_back, part,
+      inputs.context, gradients, inputs.scores);
+}
+
 // Parts are counted as in Variant, whose RowTerms it reads.
 template <class Scalar>
 class BackwardVariant {
@@ -142,11 +152,13 @@ class BackwardVariant {
       hooks.part = &part;
       hooks.sums = &call.part_sums.template of<Part>();
       const bool wanted = hooks.sums->data != nullptr;
-      if constexpr (core::TransformsScores<Part, M> || core::HidesKeys<Part, M>) {
-        hooks.transform = &PartHooks<Scalar, Part>::transform;
-      }
+      hooks.transform = transform_hook<Scalar, Part>();
       if constexpr (core::HasScoreGradient<Part, M>) {
         hooks.pass_back = &GradientHooks<Scalar, Part>::pass_back;
+      }
+      if constexpr (std::is_same_v<Part, core::UserVariant>) {
+        hooks.pass_back = part.transforms ? &pass_back_through_user<Scalar> : nullptr;
+        needs_score_gradients_ = needs_score_gradients_ || part.adds_gradients;
       }
       if constexpr (GradientHooks<Scalar, Part>::kHasShares) {
         hooks.find_shares = wanted ? &GradientHooks<Scalar, Part>::find_shares : nullptr;
@@ -165,7 +177,7 @@ class BackwardVariant {
   [[nodiscard]] bool drops_weights() const { return drops_weights_; }
 
   // Like Variant::transform, but keeps what pass_back needs.
-  void transform(const ScoreTile<Scalar>& tile, const RowTerms<Scalar>& terms) const {
+  void transform(const ScoreTile<Scalar>& tile, const RowTerms<Scalar>& terms, bool masked) const {
     for (int index = 0; index < count_; ++index) {
       const Hooks& hooks = parts_[index];
       const PartInputs<Scalar> inputs = inputs_of(index, terms);
@@ -173,9 +185,10 @@ class BackwardVariant {
         __builtin_memcpy(inputs.scores, tile.scores, sizeof(Scalar) * tile.keys * tile.panel.width);
       }
       if (hooks.transform != nullptr) {
-        hooks.transform(hooks.part,
-                        {context_.batch, context_.sequence, inputs.operand, context_.staging}, tile,
-                        inputs.row_terms);
+        hooks.transform(
+            hooks.part,
+            {context_.batch, context_.sequence, inputs.operand, context_.staging, masked}, tile,
+            inputs.row_terms);
       }
     }
   }
@@ -214,8 +227,7 @@ class BackwardVariant {
   struct Hooks {
     const void* part = nullptr;
     const core::Strided* sums = nullptr;
-    void (*transform)(const void* part, const HookContext<Scalar>&, const ScoreTile<Scalar>&,
-                      const Scalar* row_terms) = nullptr;
+    TransformHook<Scalar> transform = nullptr;
     void (*find_shares)(const void* part, const PartInputs<Scalar>&, const ScoreTile<Scalar>&,
                         Scalar* shares) = nullptr;
     void (*pass_back)(const void* part, const PartInputs<Scalar>&,
@@ -225,7 +237,7 @@ class BackwardVariant {
 
   [[nodiscard]] PartInputs<Scalar> inputs_of(int index, const RowTerms<Scalar>& terms) const {
     Scalar* const tiles = scratch_.part_tiles + 2 * index * scratch_.tile_size;
-    return {tiles, tiles + scratch_.tile_size, terms.of_part[index]};
+    return {context_, tiles, tiles + scratch_.tile_size, terms.of_part[index]};
   }
 
   const BackwardScratch<Scalar>& scratch_;

@@ -33,7 +33,7 @@ class BackwardItem {
     const int heads = C.key_major ? parameters_.schedule.head_step : 1;
     if (walk.size() > 0) {
       tiles_.load_rows();
-      tiles_.load_columns(0, 0, walk.begin, true);
+      tiles_.load_columns(0, 0, visit_at(walk.begin).tile(), true);
     }
     for_each_row_tile([&](int index) {
       row_gradient_[index].clear();
@@ -44,13 +44,14 @@ class BackwardItem {
     for (int member = 0; member < heads; ++member) {
       begin_head(member);
 #pragma unroll 1
-      for (int tile = walk.begin; tile < walk.end; ++tile, stage = C.stages - 1 - stage) {
+      for (int at = walk.begin; at < walk.end; ++at, stage = C.stages - 1 - stage) {
         ptx::wait_for_async_copies();
         __syncthreads();
-        step(stage, member, tile, [&] {
-          const bool ends_head = tile + 1 == walk.end;
+        step(stage, member, at, [&] {
+          const bool ends_head = at + 1 == walk.end;
           tiles_.load_columns(C.stages - 1 - stage, member + int{ends_head},
-                              ends_head ? walk.begin : tile + 1, !ends_head || member + 1 < heads);
+                              visit_at(ends_head ? walk.begin : at + 1).tile(),
+                              !ends_head || member + 1 < heads);
         });
       }
       if (is_scoring()) {
@@ -67,6 +68,10 @@ class BackwardItem {
 
  private:
   using Scores = tile::Accumulator<C.score_columns()>;
+
+  [[nodiscard]] TILEWISE_INLINE Visit<C.listed> visit_at(int at) const {
+    return {parameters_.lists, at};
+  }
 
   template <class Visitor>
   TILEWISE_INLINE static void for_each_row_tile(const Visitor& visit) {
@@ -86,26 +91,29 @@ class BackwardItem {
     }
   }
 
-  TILEWISE_INLINE void fetch_operands(int tile) {
-    if (Variant::kBufferBytes > 0 && tile < work_.walk.tiles.end) {
+  TILEWISE_INLINE void fetch_operands(int at) {
+    if (Variant::kBufferBytes > 0 && at < work_.walk.tiles.end) {
+      const Visit<C.listed> visit = visit_at(at);
       for_each_row_tile([&](int index) {
         scores_[index].fetch(problem_.features, operands(index),
-                             tile * C.tile_columns + first_score());
+                             visit.tile() * C.tile_columns + first_score(), visit.is_masked());
       });
     }
   }
 
   // With one stage, the next columns load beside dQ, which does not need them.
   template <class LoadNext>
-  TILEWISE_INLINE void step(int stage, int member, int tile, const LoadNext& load_next) {
+  TILEWISE_INLINE void step(int stage, int member, int at, const LoadNext& load_next) {
+    const Visit<C.listed> visit = visit_at(at);
     Scores weights[C.row_tiles];
     Scores gradients[C.row_tiles];
     if constexpr (C.stages == 2) {
       load_next();
     }
     if (is_scoring()) {
-      multiply(weights, gradients, stage, tile);
-      differentiate(weights, gradients, stage, tile);
+      multiply(weights, gradients, stage, member, visit);
+      differentiate(weights, gradients, stage, visit);
+      fetch_operands(at + 1);
     }
     if constexpr (C.parts > 1) {
       __syncthreads();
@@ -123,34 +131,40 @@ class BackwardItem {
       load_next();
     }
     if constexpr (C.adds_dq) {
-      add_dq(tiles_.query_tile(member, tile));
+      add_dq(tiles_.query_tile(member, visit.tile()));
     }
   }
 
   TILEWISE_INLINE void multiply(Scores (&weights)[C.row_tiles], Scores (&gradients)[C.row_tiles],
-                                int stage, int tile) {
+                                int stage, int member, Visit<C.listed> visit) {
     tile::multiply_by_rows<C.key_major>(weights, tiles_.left_rows(group_),
                                         tile::TileView(tiles_.columns(stage), first_score()));
     for_each_row_tile([&](int index) {
-      scores_[index].transform(problem_, place(stage, tile, index), weights[index]);
+      scores_[index].transform(problem_, place(stage, visit, index), weights[index]);
     });
-    if (work_.walk.partial(tile)) {
+    if (visit.is_partial(work_.walk)) {
       for_each_row_tile([&](int index) {
         tile::hide_outside(weights[index], visible(index).of,
-                           place(stage, tile, index).first_column);
+                           place(stage, visit, index).first_column);
+      });
+    }
+    if (visit.is_mixed()) {
+      for_each_row_tile([&](int index) {
+        scores_[index].hide_blocks(problem_, rows_of(index), member, place(stage, visit, index),
+                                   weights[index]);
       });
     }
     // Tiles of keys meet the same queries.
-    bool any_is_huge = scores_[0].has_huge(place(stage, tile, 0));
+    bool any_is_huge = scores_[0].has_huge(place(stage, visit, 0));
     if constexpr (!C.key_major && C.row_tiles > 1) {
-      any_is_huge |= scores_[1].has_huge(place(stage, tile, 1));
+      any_is_huge |= scores_[1].has_huge(place(stage, visit, 1));
     }
     for_each_row_tile([&](int index) {
-      scores_[index].subtract_huge(problem_, place(stage, tile, index), any_is_huge,
+      scores_[index].subtract_huge(problem_, place(stage, visit, index), any_is_huge,
                                    weights[index]);
     });
     for_each_row_tile([&](int index) {
-      scores_[index].exponentiate(problem_, place(stage, tile, index), weights[index]);
+      scores_[index].exponentiate(problem_, place(stage, visit, index), weights[index]);
     });
     // Weights that are used up first leave registers for dP, but do not overlap with it.
     constexpr bool kStoresFirst = !C.adds_dq;
@@ -174,17 +188,17 @@ class BackwardItem {
   }
 
   TILEWISE_INLINE void differentiate(Scores (&weights)[C.row_tiles],
-                                     Scores (&gradients)[C.row_tiles], int stage, int tile) {
+                                     Scores (&gradients)[C.row_tiles], int stage,
+                                     Visit<C.listed> visit) {
     if constexpr (C.differentiates) {
       for_each_row_tile([&](int index) {
-        scores_[index].differentiate(parameters_, place(stage, tile, index), weights[index],
+        scores_[index].differentiate(parameters_, place(stage, visit, index), weights[index],
                                      gradients[index]);
       });
     }
     if constexpr (C.shares_gradients()) {
       tile::store(gradients, own_view(tiles_.gradients(), first_score()));
     }
-    fetch_operands(tile + 1);
   }
 
   template <bool kZeroesNegatives, int kColumns, class Shared, class Right>
@@ -226,10 +240,10 @@ class BackwardItem {
     }
   }
 
-  TILEWISE_INLINE typename ScoreGradients<C, Variant>::Place place(int stage, int tile,
+  TILEWISE_INLINE typename ScoreGradients<C, Variant>::Place place(int stage, Visit<C.listed> visit,
                                                                    int index) const {
-    return {tile * C.tile_columns + first_score(), tiles_.arrays(stage) + first_score(),
-            operands(index)};
+    return {visit.tile() * C.tile_columns + first_score(), tiles_.arrays(stage) + first_score(),
+            operands(index), visit.is_masked()};
   }
 
   [[nodiscard]] TILEWISE_INLINE bool is_scoring() const {
@@ -274,12 +288,12 @@ TILEWISE_INLINE void backward(const BackwardParameters& parameters) {
   const core::AttentionProblem& problem = parameters.problem.forward;
   const Schedule& schedule = parameters.schedule;
   ptx::wait_for_previous_kernel();
-  const core::u32 turns = C.key_major ? 1 : schedule.serial_batches * schedule.serial_heads;
+  const core::u32 turns = C.key_major ? 1 : schedule.turns();
 #pragma unroll 1
   for (core::u32 turn = 0; turn < turns; ++turn) {
     BackwardWork work;
-    if (schedule.locate<C.side()>(problem, blockIdx.x, C.tile_rows(), work, turn)) {
-      work.walk = schedule.walk<C.side()>(problem.band, work, C.tile_rows(), C.tile_columns);
+    if (find_work<C.listed, C.side()>(parameters, problem, blockIdx.x, turn, C.tile_rows(),
+                                      C.tile_columns, work)) {
       BackwardTiles<C>::complete(parameters, work);
       BackwardItem<C, Variant>(parameters, keep_in_shared(work, shared_memory + C.work_offset()),
                                shared_memory)

@@ -26,24 +26,25 @@ class ForwardItem {
         group_(warp_ / C.parts) {}
 
   TILEWISE_INLINE void run() {
-    const core::Range tiles = uniform_walk(work_).tiles;
-    begin_loading(tiles.begin);
+    const core::Range steps = uniform_walk(work_).tiles;
+    begin_loading(visit_at(steps.begin).tile());
     begin_rows();
-    fetch_operands(tiles.begin);
+    fetch_operands(visit_at(steps.begin));
 #pragma unroll 1
-    for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+    for (int step = steps.begin; step < steps.end; ++step) {
+      const Visit<C.listed> visit = visit_at(step);
       // Testing once leaves no branch between the loads and the products that hide them.
-      if (__builtin_expect(own_tiles_.contains(tile), true)) {
+      if (__builtin_expect(own_tiles_.contains(visit.tile()), true)) {
         Scores scores[C.row_tiles];
-        await_keys(tile);
-        score(scores, tile);
-        await_values(tile, tiles.end);
-        weigh(scores, tile);
+        await_keys(visit.tile());
+        score(scores, visit);
+        await_values(step, steps.end);
+        weigh(scores, visit);
         tile::add_product<Variant::kDropsWeights>(output_, scores,
                                                   tile::TileView(values(), 0, first_column()));
       } else {
-        await_keys(tile);
-        await_values(tile, tiles.end);
+        await_keys(visit.tile());
+        await_values(step, steps.end);
       }
     }
     write();
@@ -58,18 +59,23 @@ class ForwardItem {
 
   using Rows = tile::ConsecutiveRows<tile::Stored<C.type>>;
 
+  [[nodiscard]] TILEWISE_INLINE Visit<C.listed> visit_at(int step) const {
+    return {parameters_.lists, step};
+  }
+
+  [[nodiscard]] TILEWISE_INLINE Rows rows_from(const core::Strided& tensor, int tile) const {
+    const int first = tile * C.tile_columns;
+    return Rows(
+        tensor.at<tile::Stored<C.type>>(work_.batch, kv_head_, work_.sequence.k_start + first),
+        tensor.row_stride, work_.sequence.keys - first);
+  }
+
   TILEWISE_INLINE void begin_loading(int tile) {
     load_queries();
     kv_head_ = work_.head / problem_.group_size();
     if constexpr (!C.paged) {
-      const int first = tile * C.tile_columns;
-      const auto rows_in = [&](const core::Strided& tensor) {
-        return Rows(
-            tensor.at<tile::Stored<C.type>>(work_.batch, kv_head_, work_.sequence.k_start + first),
-            tensor.row_stride, work_.sequence.keys - first);
-      };
-      next_keys_ = rows_in(problem_.k);
-      next_values_ = rows_in(problem_.v);
+      next_keys_ = rows_from(problem_.k, tile);
+      next_values_ = rows_from(problem_.v, tile);
     }
     load_tile(keys(), problem_.k, problem_.head_dim, next_keys_, tile);
   }
@@ -80,12 +86,13 @@ class ForwardItem {
     load_tile(values(), problem_.v, problem_.value_dim, next_values_, tile);
   }
 
-  TILEWISE_INLINE void await_values(int tile, int end) {
+  TILEWISE_INLINE void await_values(int step, int end) {
     tile::finish_loading<C.threads(), C.kv_type>(values());
     ptx::named_barrier_sync(0, C.threads());
-    if (tile + 1 < end) {
-      load_tile(keys(), problem_.k, problem_.head_dim, next_keys_, tile + 1);
-      fetch_operands(tile + 1);
+    if (step + 1 < end) {
+      const Visit<C.listed> next = visit_at(step + 1);
+      load_tile(keys(), problem_.k, problem_.head_dim, next_keys_, next.tile());
+      fetch_operands(next);
     }
   }
 
@@ -117,6 +124,9 @@ class ForwardItem {
                 tensor.at<tile::Stored<C.kv_type>>(slot.page, kv_head_, slot.offset),
                 slot.exists()};
           });
+    } else if constexpr (C.listed) {
+      tile::start_loading<C.threads(), C.kv_granule, C.type>(into, tensor, columns,
+                                                             rows_from(tensor, tile));
     } else {
       tile::start_loading<C.threads(), C.kv_granule, C.type>(into, tensor, columns, next);
       next.advance(C.tile_columns);
@@ -151,14 +161,15 @@ class ForwardItem {
     return problem_.band.keys(rows.sequence, rows.index[half]);
   }
 
-  TILEWISE_INLINE void fetch_operands(int tile) {
+  TILEWISE_INLINE void fetch_operands(Visit<C.listed> visit) {
 #pragma unroll
     for (int index = 0; index < C.row_tiles; ++index) {
-      variants_[index].fetch(problem_.features, operands(index), tile * C.tile_columns);
+      variants_[index].fetch(problem_.features, operands(index), visit.tile() * C.tile_columns,
+                             visit.is_masked());
     }
   }
 
-  TILEWISE_INLINE void score(Scores (&scores)[C.row_tiles], int tile) {
+  TILEWISE_INLINE void score(Scores (&scores)[C.row_tiles], Visit<C.listed> visit) {
     if constexpr (C.rows_stay_global) {
       tile::multiply_by_rows(scores, global_queries_, tile::TileView(keys()));
     } else {
@@ -171,16 +182,22 @@ class ForwardItem {
         scores[index].scale_rows({problem_.scale.narrow, problem_.scale.narrow});
       }
       variants_[index].apply(problem_.features, operands(index), scores[index],
-                             tile * C.tile_columns);
+                             visit.tile() * C.tile_columns, visit.is_masked());
     }
   }
 
-  TILEWISE_INLINE void weigh(Scores (&scores)[C.row_tiles], int tile) {
-    if (__builtin_expect(work_.walk.partial(tile), false)) {
+  TILEWISE_INLINE void weigh(Scores (&scores)[C.row_tiles], Visit<C.listed> visit) {
+    const int first_key = visit.tile() * C.tile_columns;
+    if (__builtin_expect(visit.is_partial(work_.walk), false)) {
 #pragma unroll
       for (int index = 0; index < C.row_tiles; ++index) {
-        tile::hide_outside(scores[index], {visible(index, 0), visible(index, 1)},
-                           tile * C.tile_columns);
+        tile::hide_outside(scores[index], {visible(index, 0), visible(index, 1)}, first_key);
+      }
+    }
+    if (visit.is_mixed()) {
+#pragma unroll
+      for (int index = 0; index < C.row_tiles; ++index) {
+        hide_unlisted<false>(scores[index], problem_.blocks, rows_of(index), first_key);
       }
     }
     float max[C.row_tiles][2];
@@ -204,7 +221,7 @@ class ForwardItem {
 #pragma unroll
     for (int index = 0; index < C.row_tiles; ++index) {
       softmax_[index].exponentiate(scores[index], scale, offsets[index], shrink[index]);
-      variants_[index].drop(problem_.features, scores[index], tile * C.tile_columns);
+      variants_[index].drop(problem_.features, scores[index], first_key);
     }
   }
 

@@ -38,8 +38,8 @@ class BackwardConsumer {
       for (int member = 0; member < heads; ++member) {
         begin_head(work, member);
 #pragma unroll 1
-        for (int tile = walk_.tiles.begin; tile < walk_.tiles.end; ++tile) {
-          step(tile, member == heads - 1 && tile == walk_.tiles.end - 1);
+        for (int index = walk_.tiles.begin; index < walk_.tiles.end; ++index) {
+          step(work, member, index, member == heads - 1 && index == walk_.tiles.end - 1);
         }
         scores_.end_head();
       }
@@ -47,7 +47,7 @@ class BackwardConsumer {
       if constexpr (C.adds_dq) {
         tile::reclaim_slice();
       }
-      scores_.write(parameters_, thread_rows(work, warp_), visible_, row_gradient_, dv_,
+      scores_.write(parameters_, thread_rows(work, warp_), visible(work), row_gradient_, dv_,
                     shared_.scratch(warp_));
     });
     if constexpr (C.adds_dq) {
@@ -62,19 +62,25 @@ class BackwardConsumer {
 
   TILEWISE_INLINE void begin_head(const Work& work, int member) {
     first_query_tile_ = parameters_.tiles.first_of(problem_, work, work.head + member);
-    visible_ = Gradients::visible_from(problem_.band, thread_rows(work, warp_));
     scores_.begin_head(parameters_, thread_rows(work, warp_), work.head + member,
                        first_query_tile_);
     fetch_operands(walk_.tiles.begin);
   }
 
-  TILEWISE_INLINE void fetch_operands(int tile) {
-    if (Variant::kBufferBytes > 0 && tile < walk_.tiles.end) {
-      scores_.fetch(problem_.features, shared_.operands(warp_), tile * C.tile_columns);
+  // Few tiles need it, so it is not kept in registers.
+  [[nodiscard]] TILEWISE_INLINE auto visible(const Work& work) const {
+    return Gradients::visible_from(problem_.band, thread_rows(work, warp_));
+  }
+
+  TILEWISE_INLINE void fetch_operands(int index) {
+    if (Variant::kBufferBytes > 0 && index < walk_.tiles.end) {
+      const Visit<C.listed> visit(parameters_.lists, index);
+      scores_.fetch(problem_.features, shared_.operands(warp_), visit.tile() * C.tile_columns,
+                    visit.is_masked());
     }
   }
 
-  TILEWISE_INLINE void step(int tile, bool is_last) {
+  TILEWISE_INLINE void step(const Work& work, int member, int index, bool is_last) {
     Scores weights;
     Scores gradients;
     row_gradient_.pin();
@@ -86,12 +92,17 @@ class BackwardConsumer {
       tile::start_product_transposed(gradients, shared_.row_values(row_values_.stage())[group_],
                                      column_values());
     }
+    const Visit<C.listed> visit(parameters_.lists, index);
     tile::await<C.differentiates ? 1 : 0>(weights);
-    const typename Gradients::Place place = {
-        tile * C.tile_columns, shared_.query_arrays(columns_.stage()), shared_.operands(warp_)};
+    const typename Gradients::Place place = {visit.tile() * C.tile_columns,
+                                             shared_.query_arrays(columns_.stage()),
+                                             shared_.operands(warp_), visit.is_masked()};
     scores_.transform(problem_, place, weights);
-    if (walk_.partial(tile)) {
-      tile::hide_outside(weights, visible_.of, place.first_column);
+    if (visit.is_partial(walk_)) {
+      tile::hide_outside(weights, visible(work).of, place.first_column);
+    }
+    if (visit.is_mixed()) {
+      Gradients::hide_blocks(problem_, thread_rows(work, warp_), member, place, weights);
     }
     scores_.subtract_huge(problem_, place, scores_.has_huge(place), weights);
     scores_.exponentiate(problem_, place, weights);
@@ -109,8 +120,8 @@ class BackwardConsumer {
       rounded.round_from(gradients);
       rounded.pin();
     }
-    fetch_operands(tile + 1);
-    accumulate(weights, rounded, tile);
+    fetch_operands(index + 1);
+    accumulate(weights, rounded, visit.tile());
   }
 
   // dV's product covers the wait for the other warpgroup's dS, and dK's covers the store of dQ.
@@ -185,7 +196,6 @@ class BackwardConsumer {
 
   core::TileWalk walk_;
   core::i64 first_query_tile_ = 0;
-  typename Gradients::Visible visible_;
   Gradients scores_;
   tile::Accumulator<C.writes_rows ? C.head_dim : 0> row_gradient_;
   tile::Accumulator<C.writes_dv ? C.value_dim : 0> dv_;

@@ -29,13 +29,13 @@ class BackwardProducer {
     WorkQueue& queue = shared_.books().work;
     WorkCursor slots(queue.barriers);
     tile::Cursor<C.column_stages> stages(shared_.books().columns);
-    for_each_claimed(schedule.items(), parameters_.claimed_items, [&](core::u32 item) {
-      const core::u32 turns = C.key_major ? 1 : schedule.serial_batches * schedule.serial_heads;
+    for_each_claimed(schedule.items(), parameters_.claimed_items, [&](core::u32 rank) {
+      const core::u32 turns = C.key_major ? 1 : schedule.turns();
 #pragma unroll 1
       for (core::u32 turn = 0; turn < turns; ++turn) {
         Work work;
-        if (schedule.locate<C.side()>(problem_, item, C.kRows, work, turn)) {
-          work.walk = schedule.walk<C.side()>(problem_.band, work, C.kRows, C.tile_columns);
+        if (find_work<C.listed, C.side()>(parameters_, problem_, rank, turn, C.kRows,
+                                          C.tile_columns, work)) {
           const Work& announced = queue.slots[slots.stage()];
           announce(queue, slots, work);
           __syncwarp();
@@ -80,7 +80,8 @@ class BackwardProducer {
     for (int member = 0; member < (C.key_major ? parameters_.schedule.head_step : 1); ++member) {
       const int head = C.key_major ? work.head + member : work.head / problem_.group_size();
 #pragma unroll 1
-      for (int tile = work.walk.tiles.begin; tile < work.walk.tiles.end; ++tile, stages.advance()) {
+      for (int step = work.walk.tiles.begin; step < work.walk.tiles.end; ++step, stages.advance()) {
+        const int tile = Visit<C.listed>(parameters_.lists, step).tile();
         const int first = tile * C.tile_columns;
         const tile::RowSpan span = {
             work.batch, head, (C.key_major ? sequence.q_start : sequence.k_start) + first,

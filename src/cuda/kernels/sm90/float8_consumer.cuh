@@ -31,8 +31,8 @@ class Float8Consumer {
     for_each_announced(shared_.work, [&](const Work& work) {
       begin_work(work);
 #pragma unroll 1
-      for (int tile = walk_.tiles.begin; tile < walk_.tiles.end; ++tile) {
-        step(work, tile);
+      for (int index = walk_.tiles.begin; index < walk_.tiles.end; ++index) {
+        step(work, index);
       }
       write_rows<C, Variant>(parameters_, work, thread_rows(work, warp_, pack_of<C>(parameters_)),
                              {softmax_.statistics(0), softmax_.statistics(1)}, output_,
@@ -64,10 +64,18 @@ class Float8Consumer {
     }
     has_odd_scale_ = ptx::any_lane(!is_usual(row_scales_[0]) || !is_usual(row_scales_[1]));
     variant_.begin(problem_, aligned_rows(work));
-    variant_.fetch(problem_.features, operand_buffer(), walk_.tiles.begin * C.tile_columns);
+    fetch_operands(walk_.tiles.begin);
     softmax_ = {};
     output_.clear();
     queries_.wait_until_filled();
+  }
+
+  TILEWISE_INLINE void fetch_operands(int index) {
+    if constexpr (Variant::kBufferBytes > 0) {
+      const Visit<C.listed> visit(parameters_.lists, index);
+      variant_.fetch(problem_.features, operand_buffer(), visit.tile() * C.tile_columns,
+                     visit.is_masked());
+    }
   }
 
   [[nodiscard]] TILEWISE_INLINE tile::ThreadRows aligned_rows(const Work& work) const {
@@ -92,8 +100,9 @@ class Float8Consumer {
     return has_block_scales_ ? __ldg(pairs + block) : float2{1, 1};
   }
 
-  TILEWISE_INLINE void step(const Work& work, int tile) {
-    const float2 block_scales = block_scales_of(tile);
+  TILEWISE_INLINE void step(const Work& work, int index) {
+    const Visit<C.listed> visit(parameters_.lists, index);
+    const float2 block_scales = block_scales_of(visit.tile());
     Scores scores;
     keys_.wait_until_filled();
     tile::start_product_transposed(scores, shared_.q[group_], shared_.k[keys_.stage()]);
@@ -102,17 +111,17 @@ class Float8Consumer {
     }
     tile::await<0>(scores);
     keys_.release();
-    queries_.release_if(tile + 1 == walk_.tiles.end);
+    queries_.release_if(index + 1 == walk_.tiles.end);
 
     float scale[2];
-    transform(work, scores, scale, block_scales.x, tile);
+    transform(work, scores, scale, block_scales.x, visit, index);
     const float max[2] = {tile::row_max(scores, 0) * scale[0], tile::row_max(scores, 1) * scale[1]};
     // Branches follow the first barrier and precede the second, so exp2 stays between them.
     await_turn<C>(group_);
     const tile::Float8Softmax::Terms terms = softmax_.measure(
         scores, scale, max, [&](const float(&factors)[2]) { output_.scale_rows(factors); });
     softmax_.exponentiate(scores, scale, terms);
-    variant_.drop(problem_.features, scores, tile * C.tile_columns);
+    variant_.drop(problem_.features, scores, visit.tile() * C.tile_columns);
     Weights weights;
     weights.template round_from<Variant::kDropsWeights>(scores);
     softmax_.finish_sums_before(weights.words[C.tile_columns / 8 - 1]);
@@ -128,7 +137,8 @@ class Float8Consumer {
   // Gives the scale that is left to fold into exp2: all of it, unless a hook needs scaled scores or
   // it is an odd one.
   TILEWISE_INLINE void transform(const Work& work, Scores& scores, float (&scale)[2],
-                                 float block_scale, int tile) {
+                                 float block_scale, Visit<C.listed> visit, int index) {
+    const int first_key = visit.tile() * C.tile_columns;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // Below this, every weight is 1 anyway. At 0, a hidden score would become NaN.
@@ -147,12 +157,12 @@ class Float8Consumer {
     if (Variant::kTransformsScores || (Variant::kHidesKeys && has_odd_scale_)) {
       scale_first();
     }
-    variant_.apply(problem_.features, operand_buffer(), scores, tile * C.tile_columns);
-    if (tile + 1 < walk_.tiles.end) {
-      variant_.fetch(problem_.features, operand_buffer(), (tile + 1) * C.tile_columns);
+    variant_.apply(problem_.features, operand_buffer(), scores, first_key, visit.is_masked());
+    if (index + 1 < walk_.tiles.end) {
+      fetch_operands(index + 1);
     }
     const bool is_unscaled = !Variant::kTransformsScores && !Variant::kHidesKeys && has_odd_scale_;
-    if (__builtin_expect(walk_.partial(tile) || is_unscaled, false)) {
+    if (__builtin_expect(visit.is_partial(walk_) || visit.is_mixed() || is_unscaled, false)) {
       if (is_unscaled) {
         scale_first();
       }
@@ -160,7 +170,10 @@ class Float8Consumer {
       tile::hide_outside(scores,
                          {problem_.band.keys(rows.sequence, rows.index[0]),
                           problem_.band.keys(rows.sequence, rows.index[1])},
-                         tile * C.tile_columns);
+                         first_key);
+      if (visit.is_mixed()) {
+        hide_unlisted<false>(scores, problem_.blocks, rows, first_key);
+      }
     }
   }
 

@@ -36,13 +36,14 @@ class ForwardConsumer {
     float shrink[2];
     keys_.wait_until_filled();
     start_scores(scores);
+    const Visit<C.listed> first(parameters_.lists, step_);
     tile::await<0>(scores);
-    weigh(scores, shrink);
+    weigh(first, scores, shrink);
     weights_.template round_from<Variant::kDropsWeights>(scores);
     output_.clear();
 
     while (true) {
-      while (tile_ < walk_.tiles.end) {
+      while (step_ < walk_.tiles.end) {
         step(scores, shrink);
         if (!C.skips_rescale || ptx::any_lane(shrink[0] != 1 || shrink[1] != 1)) {
           output_.scale_rows(shrink);
@@ -75,8 +76,9 @@ class ForwardConsumer {
     start_scores(scores);
     start_output();
     pass_turn<C>(group_);
+    const Visit<C.listed> visit(parameters_.lists, step_);
     tile::await<1>(scores);
-    weigh(scores, shrink);
+    weigh(visit, scores, shrink);
     scores.pin();
     softmax_.finish_exponentials();
     tile::await<0>(output_);
@@ -98,9 +100,9 @@ class ForwardConsumer {
   }
 
   // Turns the current tile's products into softmax weights, and moves on to the next tile.
-  TILEWISE_INLINE void weigh(Scores& scores, float (&shrink)[2]) {
-    const int tile = tile_++;
-    const bool is_last = tile_ == walk_.tiles.end;
+  TILEWISE_INLINE void weigh(Visit<C.listed> visit, Scores& scores, float (&shrink)[2]) {
+    const int first_key = visit.tile() * C.tile_columns;
+    const bool is_last = ++step_ == walk_.tiles.end;
     keys_.release();
     if constexpr (!C.q_in_registers) {
       queries_.release_if(is_last);
@@ -108,15 +110,26 @@ class ForwardConsumer {
     if constexpr (kScalesFirst) {
       scores.scale_rows({problem_.scale.narrow, problem_.scale.narrow});
     }
-    variant_.apply(problem_.features, operand_buffer(), scores, tile * C.tile_columns);
+    variant_.apply(problem_.features, operand_buffer(), scores, first_key, visit.is_masked());
     if (!is_last) {
-      variant_.fetch(problem_.features, operand_buffer(), tile_ * C.tile_columns);
+      fetch_operands();
     }
-    if (walk_.partial(tile)) {
-      tile::hide_outside(scores, visible_, tile * C.tile_columns);
+    if (visit.is_partial(walk_)) {
+      tile::hide_outside(scores, visible_, first_key);
+    }
+    if (visit.is_mixed()) {
+      hide_unlisted<false>(scores, problem_.blocks, rows_of(*work_), first_key);
     }
     softmax_.absorb(scores, kScalesFirst ? 1.0F : problem_.scale.narrow, shrink);
-    variant_.drop(problem_.features, scores, tile * C.tile_columns);
+    variant_.drop(problem_.features, scores, first_key);
+  }
+
+  TILEWISE_INLINE void fetch_operands() {
+    if constexpr (Variant::kBufferBytes > 0) {
+      const Visit<C.listed> visit(parameters_.lists, step_);
+      variant_.fetch(problem_.features, operand_buffer(), visit.tile() * C.tile_columns,
+                     visit.is_masked());
+    }
   }
 
   TILEWISE_INLINE bool begin_work(WorkCursor slot) {
@@ -126,7 +139,8 @@ class ForwardConsumer {
       return false;
     }
     walk_ = uniform_walk(work);
-    tile_ = walk_.tiles.begin;
+    work_ = &work;
+    step_ = walk_.tiles.begin;
     softmax_ = {};
     tile::ThreadRows rows = rows_of(work);
     if (C.takes_shares && Variant::kHasParts && work.first_place >= 0) {
@@ -135,7 +149,7 @@ class ForwardConsumer {
     visible_[0] = problem_.band.keys(rows.sequence, rows.index[0]);
     visible_[1] = problem_.band.keys(rows.sequence, rows.index[1]);
     variant_.begin(problem_, rows);
-    variant_.fetch(problem_.features, operand_buffer(), tile_ * C.tile_columns);
+    fetch_operands();
 
     queries_.wait_until_filled();
     if constexpr (C.q_in_registers) {
@@ -173,7 +187,8 @@ class ForwardConsumer {
   tile::Cursor<C.stages> values_;
 
   core::TileWalk walk_;
-  int tile_ = 0;
+  const Work* work_ = nullptr;
+  int step_ = 0;
   core::Range visible_[2];
   Variant variant_;
   tile::OnlineSoftmax softmax_;

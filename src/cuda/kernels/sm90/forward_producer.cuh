@@ -119,10 +119,11 @@ class ForwardProducer {
     const int batch = work.batch;
     const int head = work.head / problem_.group_size();
     const int sequence_end = work.sequence.k_start + work.sequence.keys;
-    const int end = work.sequence.k_start + work.walk.tiles.end * C.tile_columns;
-    int first = work.sequence.k_start + work.walk.tiles.begin * C.tile_columns;
+    const int k_start = work.sequence.k_start;
+    const int end = work.walk.tiles.end;
 #pragma unroll 1
-    for (; first < end; first += C.tile_columns, stages.advance()) {
+    for (int step = work.walk.tiles.begin; step < end; ++step, stages.advance()) {
+      const int first = k_start + Visit<C.listed>(parameters_.lists, step).tile() * C.tile_columns;
       const tile::RowSpan rows = {batch, head, first, min(sequence_end - first, C.tile_columns)};
       stages.wait_until_empty();
       tile::load_rows<C.kv_granule>(tiles[stages.stage()], &map, tensor, rows, columns,

@@ -62,6 +62,7 @@ Choice fit_forward(ForwardRequest request) {
   ForwardConfig& config = kernel.config;
   const auto fitting = [&] { return request.hardware.blocks_fitting(kernel.shared_bytes()); };
   choose_largest(kernel, request.forced);
+  config.tile_columns = fit_to_blocks(config.tile_columns, problem.blocks.block_keys);
   // Cards with little shared memory have slow products, beside which the widest tile saves nothing.
   if (config.tile_columns > 64 && fitting() < 3 && !request.forced.find("tile_keys")) {
     shrink(config);

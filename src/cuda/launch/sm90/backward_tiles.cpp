@@ -24,7 +24,7 @@ void narrow_to_fit(Choice& kernel, const PassRequest& request) {
     columns -= 16;
   }
   // Sequences and their tiles of rows are most often multiples of these.
-  columns = columns >= 64 ? columns / 32 * 32 : columns;
+  columns = fit_to_blocks(columns >= 64 ? columns / 32 * 32 : columns, request.block_columns);
 }
 
 // Spends the shared memory that is left, on what hides most latency first.

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "cuda/launch/row_map.hpp"
+#include "problem/user_variant.hpp"
 
 namespace tilewise::cuda::sm90 {
 namespace {
@@ -28,6 +29,13 @@ bool is_plain(const Choice& kernel) {
   });
 }
 
+// Such a part takes no registers between the tiles that it masks.
+bool only_masks_by_position(const Choice& kernel) {
+  return std::ranges::all_of(kernel.parts, [](const PartChoice& part) {
+    return part.code != nullptr && part.code->only_masks_by_position;
+  });
+}
+
 // Narrow heads and FP8 spend as long on exp2 as on products, and a third warpgroup hides more of
 // it. That is worth a tenth or a fifth more scores, which its taller tiles waste at the edges and
 // the diagonal.
@@ -46,7 +54,7 @@ int choose_warpgroups(const Choice& kernel, const core::AttentionProblem& proble
   const bool is_light_float8 =
       config.is_float8() && !config.paged && std::max(config.head_dim, config.value_dim) <= 128;
   const double worth = is_narrow(config) ? 1.2 : is_light_float8 ? 1.1 : 0;
-  return is_plain(kernel) && scores(192) < worth * scores(128) ? 3 : 2;
+  return is_plain(kernel) && !config.listed && scores(192) < worth * scores(128) ? 3 : 2;
 }
 
 // The most keys whose scores and weights fit in registers beside the output.
@@ -61,7 +69,7 @@ int widest_tile(const Choice& kernel) {
   return config.value_dim <= 128 ? 128 : config.value_dim <= 192 ? 96 : 80;
 }
 
-void choose_tiles(Choice& kernel, int warpgroups, bool is_invariant,
+void choose_tiles(Choice& kernel, int warpgroups, const core::AttentionProblem& problem,
                   const problem::Overrides& forced) {
   ForwardConfig& config = kernel.config;
   const int most_warpgroups = config.value_dim <= 128 && config.head_dim <= 192 ? 3 : 2;
@@ -69,13 +77,14 @@ void choose_tiles(Choice& kernel, int warpgroups, bool is_invariant,
     warpgroups = std::clamp(forced.find("warpgroups").value_or(warpgroups), 1, most_warpgroups);
   }
   // A row's bits depend on where its keys are cut, so that must not depend on the number of rows.
-  config.warpgroups = is_invariant ? std::max(warpgroups, 2) : warpgroups;
+  config.warpgroups = problem.batch_invariant ? std::max(warpgroups, 2) : warpgroups;
   config.tile_columns =
       std::clamp(forced.find("tile_keys").value_or(widest_tile(kernel)) / 16 * 16, 16, 256);
   config.stages = 2;
   while (!fits(kernel)) {
     config.tile_columns -= 16;
   }
+  config.tile_columns = fit_to_blocks(config.tile_columns, problem.blocks.block_keys);
   config.warpgroups = warpgroups;
   config.stages = std::max(forced.find("stages").value_or(4), 2);
   // Pages take longer to arrive, which is worth a third stage although it is slower to count.
@@ -87,14 +96,14 @@ void choose_tiles(Choice& kernel, int warpgroups, bool is_invariant,
   const int registers = config.value_dim / 2 + config.tile_columns * 3 / 4 + config.head_dim / 4;
   config.q_in_registers =
       forced.flag("q_in_registers", config.warpgroups < 3 && !is_narrow(config) &&
-                                        registers <= 192 && kernel.parts.empty());
+                                        registers <= 192 && only_masks_by_position(kernel));
   config.skips_rescale = forced.flag("skip_rescale", !is_narrow(config));
   const bool turns_pay = config.warpgroups == 3 || (!is_narrow(config) && config.value_dim <= 128);
   config.takes_turns = config.warpgroups > 1 && forced.flag("turns", turns_pay);
 }
 
 // A tile of keys is a block of scales, or half of one.
-void choose_float8_tiles(Choice& kernel, int warpgroups, bool is_invariant,
+void choose_float8_tiles(Choice& kernel, int warpgroups, const core::AttentionProblem& problem,
                          const problem::Overrides& forced) {
   ForwardConfig& config = kernel.config;
   config.head_dim = core::round_up(config.head_dim, 32);
@@ -104,12 +113,13 @@ void choose_float8_tiles(Choice& kernel, int warpgroups, bool is_invariant,
                             config.value_dim <= 128 ? 3 : 2);
   }
   const bool has_room = !is_heavy(kernel.parts) && (config.value_dim <= 128 || is_plain(kernel));
-  config.warpgroups = is_invariant ? std::max(warpgroups, 2) : warpgroups;
+  config.warpgroups = problem.batch_invariant ? std::max(warpgroups, 2) : warpgroups;
   config.stages = 2;
   config.tile_columns = forced.find("tile_keys").value_or(has_room ? 128 : 64) >= 128 ? 128 : 64;
   if (!fits(kernel)) {
     config.tile_columns = 64;
   }
+  config.tile_columns = fit_to_blocks(config.tile_columns, problem.blocks.block_keys);
   config.warpgroups = warpgroups;
   config.stages = std::max(forced.find("stages").value_or(4), 2);
   if (!fits(kernel)) {
@@ -142,8 +152,8 @@ Choice fit_forward(ForwardRequest request) {
   const int warpgroups = request.rows <= tile::kWarpgroupRows ? 1
                          : config.takes_shares                ? 2
                                                : choose_warpgroups(kernel, problem, request.pack);
-  (config.is_float8() ? choose_float8_tiles : choose_tiles)(
-      kernel, warpgroups, problem.batch_invariant, request.forced);
+  (config.is_float8() ? choose_float8_tiles : choose_tiles)(kernel, warpgroups, problem,
+                                                            request.forced);
 
   const bool gathers = request.forced.flag("gather", false);
   config.q_granule = granule_for({{problem.q, problem.batch.q_rows, problem.head_dim}},
