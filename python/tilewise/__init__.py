@@ -2,8 +2,8 @@
 
 import typing as _typing
 
-from tilewise import _nvrtc, flash_attn
-from tilewise._api import attention, merge, scaled_dot_product_attention
+from tilewise import _nvrtc, flash_attn, layouts
+from tilewise._api import attention, flex_attention, merge, scaled_dot_product_attention
 from tilewise._core import PoolFullError, UnknownSequenceError, __version__
 from tilewise._paged import append_kv, paged_attention
 from tilewise._paged_cache import PagedKVCache
@@ -16,6 +16,8 @@ __all__ = [
     "append_kv",
     "attention",
     "flash_attn",
+    "flex_attention",
+    "layouts",
     "merge",
     "paged_attention",
     "scaled_dot_product_attention",

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, overload
 
-from tilewise._call import Inputs, Options, Window
+from tilewise._call import BLOCK_SIZE, BlockSize, Inputs, Options, Window
 from tilewise._dispatch import runner_for
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
     from torch import Tensor
+    from torch.nn.attention.flex_attention import AuxRequest, BlockMask
     from typing_extensions import Unpack
 
 # A torch.Tensor or a numpy.ndarray; unbound because either library may be absent.
@@ -24,6 +27,8 @@ class _Keywords(TypedDict, total=False):
     key_lengths: Any
     bias: Any
     mask: Any
+    block_mask: Any
+    block_size: BlockSize
     alibi_slopes: Any
     softcap: float | None
     sinks: Any
@@ -66,6 +71,8 @@ def attention(
     key_lengths: Array | None = None,
     bias: Array | None = None,
     mask: Array | None = None,
+    block_mask: Array | None = None,
+    block_size: BlockSize = BLOCK_SIZE,
     alibi_slopes: Array | None = None,
     softcap: float | None = None,
     sinks: Array | None = None,
@@ -98,6 +105,10 @@ def attention(
         key_lengths: (sequences) integers: only that many of a sequence's keys exist.
         bias: Added to the scores; broadcasts to (batch, heads, queries, keys).
         mask: Boolean, true where a key is visible; broadcasts like bias.
+        block_mask: Boolean, (batch, heads, blocks of queries, blocks of keys), broadcast over the
+            first two. Only blocks that are true are seen, and the rest cost nothing. Packed
+            sequences each have their own blocks. `tilewise.layouts` makes common ones.
+        block_size: The queries and the keys in such a block, as one multiple of 16 or a pair.
         alibi_slopes: (heads) or (sequences, heads): slope times the distance from the diagonal
             is subtracted from a score.
         softcap: Scores become softcap * tanh(score / softcap).
@@ -124,9 +135,10 @@ def attention(
         RuntimeError: The device's back end cannot run on this machine.
     """
     features = (q_offsets, k_offsets, key_lengths, bias, mask, alibi_slopes, sinks)
+    scoring = (causal, scale, window, softcap, dropout)
     result: tuple[Array, Array] = runner_for(q, "q").attention(
-        Inputs(q, k, v, *features, None, q_scale, k_scale, v_scale),
-        Options(causal, scale, window, softcap, dropout, False, False, deterministic, quantize),
+        Inputs(q, k, v, *features, None, q_scale, k_scale, v_scale, block_mask),
+        Options(*scoring, False, False, deterministic, quantize, False, block_size),
         return_lse,
     )
     return result if return_lse else result[0]
@@ -176,3 +188,37 @@ def scaled_dot_product_attention(
     from tilewise import _sdpa
 
     return _sdpa.attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    *,
+    return_aux: AuxRequest | None = None,
+) -> Any:
+    """Stands in for `torch.nn.attention.flex_attention.flex_attention`, and needs no torch.compile.
+
+    The layout is (batch, heads, sequence, dim). `score_mod(score, batch, head, query, key)` and the
+    block mask's `mask_mod(batch, head, query, key)` are traced on every call, and compiled into the
+    kernels when they are new. Gradients also flow to the tensors that `score_mod` captures.
+
+    Returns:
+        The output; with return_lse, it and the LSE; with return_aux, it and PyTorch's AuxOutput.
+
+    Raises:
+        NotImplementedError: A function uses an operation that cannot be translated.
+        RuntimeError: A new function is to run on the CPU, and there is no C++ compiler.
+    """
+    import tilewise._flex.attention
+
+    functions = (score_mod, block_mask)
+    return tilewise._flex.attention.attention(
+        query, key, value, *functions, scale, enable_gqa, return_lse, kernel_options, return_aux
+    )

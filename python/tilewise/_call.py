@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 Window = tuple[int | None, int | None]
+BlockSize = int | tuple[int, int]
 
+BLOCK_SIZE = 128
 SEED_LIMIT = 2**63 - 1
 
 
@@ -23,6 +25,17 @@ class Inputs(NamedTuple):
     q_scale: Any = None
     k_scale: Any = None
     v_scale: Any = None
+    block_mask: Any = None
+    full_blocks: Any = None
+
+
+class Variant(NamedTuple):
+    """As in <tilewise/variant.hpp>. A parameter is a name and a tensor, a float or an int."""
+
+    score: str = ""
+    score_gradient: str = ""
+    visible: str = ""
+    parameters: tuple[tuple[str, Any], ...] = ()
 
 
 class Options(NamedTuple):
@@ -37,6 +50,8 @@ class Options(NamedTuple):
     deterministic: bool = False
     quantize: bool = False
     allow_tf32: bool = False
+    block_size: BlockSize = BLOCK_SIZE
+    variant: Variant | None = None
 
 
 class Gradients(NamedTuple):
@@ -48,6 +63,7 @@ class Gradients(NamedTuple):
     d_bias: Any
     d_alibi_slopes: Any
     d_sinks: Any
+    d_parameters: tuple[tuple[str, Any], ...] = ()
 
 
 class PagedInputs(NamedTuple):

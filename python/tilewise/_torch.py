@@ -63,11 +63,14 @@ def attention_backward(
     state: Tensor,
     d_out: Tensor,
     d_lse: Tensor | None,
+    d_parameters: tuple[tuple[str, Tensor], ...] = (),
 ) -> Inputs:
     if d_out.is_cuda and d_out.stride(-1) != 1:  # the copy costs less than the slower loader
         d_out = d_out.contiguous()
     d = new_gradients(inputs, options, wanted)
-    gradients = Gradients(d_out, d_lse, d.q, d.k, d.v, d.bias, d.alibi_slopes, d.sinks)
+    gradients = Gradients(
+        d_out, d_lse, d.q, d.k, d.v, d.bias, d.alibi_slopes, d.sinks, d_parameters
+    )
     deterministic = bool(options.deterministic) or torch.are_deterministic_algorithms_enabled()
     _core.attention_backward(LIBRARY, inputs, options, out, state, gradients, deterministic)
     return d

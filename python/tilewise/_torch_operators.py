@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 
 from tilewise import _torch, _torch_vmap
-from tilewise._call import Inputs, Options
+from tilewise._call import BLOCK_SIZE, Inputs, Options
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
 SCORING = "bool causal, float? scale, SymInt? window_left, SymInt? window_right, float? softcap"
@@ -24,24 +24,27 @@ _CALL_LENGTH = _CALL.count(",") + 1
 # Saved programs may lack these, so they come last. PyTorch leaves off trailing defaults.
 _DEFAULTED = (
     "Tensor? q_scale=None, Tensor? k_scale=None, Tensor? v_scale=None, "
-    "bool quantize=False, bool allow_tf32=False"
+    "bool quantize=False, bool allow_tf32=False, Tensor? block_mask=None, "
+    f"int block_queries={BLOCK_SIZE}, int block_keys={BLOCK_SIZE}"
 )
-_DEFAULTS = (None, None, None, False, False)
+_DEFAULTS = (None, None, None, False, False, None, BLOCK_SIZE, BLOCK_SIZE)
 _WIDEST_WINDOW = 2**62
 
 
 def flatten(inputs: Inputs, options: Options, *own: Any) -> tuple[Any, ...]:
     """A call as the arguments of an operator, which has some of its `own`."""
-    causal, scale, window, softcap, dropout, *flags, quantize, allow_tf32 = options
+    causal, scale, window, softcap, dropout, *flags, quantize, allow_tf32, block_size, _ = options
     return (
         *inputs[:_CALL_TENSORS],
         *flatten_scoring(causal, scale, window, softcap),
         _number(dropout, "dropout", "a number"),
         *flags,
         *own,
-        *inputs[_CALL_TENSORS:],
+        *(inputs.q_scale, inputs.k_scale, inputs.v_scale),
         bool(quantize),
         allow_tf32,
+        inputs.block_mask,
+        *_block_sides(block_size),
     )
 
 
@@ -91,13 +94,23 @@ def _window_side(side: Any) -> Any:
     return max(min(side, _WIDEST_WINDOW), -_WIDEST_WINDOW)
 
 
+def _block_sides(size: Any) -> tuple[int, int]:
+    try:
+        queries, keys = size if isinstance(size, (tuple, list)) else (size, size)
+        return index(queries), index(keys)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"block_size is {size!r}; it must be an integer or a pair (queries, keys)"
+        ) from None
+
+
 def unflatten(arguments: Sequence[Any], own_count: int) -> tuple[Inputs, Options, Sequence[Any]]:
     causal, scale, left, right, *rest = arguments[_CALL_TENSORS:_CALL_LENGTH]
     given = arguments[_CALL_LENGTH + own_count :]
-    *scales, quantize, allow_tf32 = tuple(given) + _DEFAULTS[len(given) :]
+    *scales, quantize, tf32, block_mask, queries, keys = tuple(given) + _DEFAULTS[len(given) :]
     return (
-        Inputs._make((*arguments[:_CALL_TENSORS], *scales)),
-        Options._make((causal, scale, (left, right), *rest, quantize, allow_tf32)),
+        Inputs._make((*arguments[:_CALL_TENSORS], *scales, block_mask, None)),
+        Options._make((causal, scale, (left, right), *rest, quantize, tf32, (queries, keys), None)),
         arguments[_CALL_LENGTH : _CALL_LENGTH + own_count],
     )
 

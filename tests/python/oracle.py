@@ -22,6 +22,9 @@ def attention(q, k, v, *, dtype=torch.float64, q_offsets=None, k_offsets=None, *
         for name in ("bias", "mask", "gains"):
             if own.get(name) is not None:
                 own[name] = own[name].expand(q.shape[1], len(q), len(k))[:, rows, keys]
+        if own.get("block_mask") is not None:
+            blocks = own["block_mask"]
+            own["block_mask"] = blocks[index] if blocks.ndim == 4 and len(blocks) > 1 else blocks
         if own.get("key_lengths") is not None:
             own["key_lengths"] = own["key_lengths"][index : index + 1]
         if own.get("alibi_slopes") is not None and own["alibi_slopes"].ndim == 2:
@@ -42,6 +45,8 @@ def _batched(
     key_lengths=None,
     bias=None,
     mask=None,
+    block_mask=None,
+    block_size=128,
     alibi_slopes=None,
     softcap=None,
     sinks=None,
@@ -67,6 +72,9 @@ def _batched(
         visible = visible & (distance <= min(right, 2**62))
     if mask is not None:
         visible = visible & mask
+    if block_mask is not None:
+        down, across = block_size if isinstance(block_size, tuple) else (block_size, block_size)
+        visible = visible & block_mask[..., query // down, key // across]
 
     scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) * (dim**-0.5 if scale is None else scale)
     if softcap is not None:

@@ -44,7 +44,9 @@ def test_fa3_is_given_fp8_with_one_scale_a_head(monkeypatch):
     assert standard.reason == "takes no FP8 inputs"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda:0", marks=[pytest.mark.gpu, pytest.mark.hopper])]
+)
 def test_a_report_compares_our_three_forms(device, monkeypatch, tmp_path, capsys):
     sections = {"Lengths": [SMALL, replace(SMALL, length=160)]}
     monkeypatch.setitem(SETS, "small", replace(SETS["fp8"], sections=sections))

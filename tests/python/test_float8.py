@@ -68,6 +68,12 @@ def check(arguments):
     return out, lse
 
 
+@pytest.mark.parametrize("size", [32, 128])
+def test_block_masks(make, size):
+    blocks = make.coin(2, 4, math.ceil(300 / size), math.ceil(600 / size), probability=0.5)
+    check(float8_call(make, 300, 600) | {"block_mask": blocks, "block_size": size})
+
+
 OPTIONS = {
     "plain": lambda make: {},
     "causal": lambda make: {"causal": True, "scale": -0.2},

@@ -102,7 +102,7 @@ def test_a_thread_that_has_never_used_cuda(gpu, monkeypatch):
     expected = tilewise.attention(*tensors)
     # Allocating in the thread would give it a context, which is what it must lack.
     library = tilewise._torch.LIBRARY._replace(
-        empty=lambda like, shape, dtype: ready if dtype is None else workspace
+        empty=lambda like, shape, dtype: workspace if dtype == "float32" else ready
     )
     workspace = torch.empty(1 << 22, device="cuda")
     monkeypatch.setattr(tilewise._torch, "LIBRARY", library)

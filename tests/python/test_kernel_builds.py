@@ -83,6 +83,18 @@ def test_tuned_kernels_compile_cleanly(dtype, choose, head_dim):
         assert faults_in(log) == [], f"{name}:\n{log}"
 
 
+def test_block_sparse_kernels_compile_cleanly():
+    def choose(names):
+        return [
+            name
+            for name in names
+            if re.search("128x128.*_listed$|_dv_dq_|list_tiles|order_items", name)
+        ]
+
+    for name, log in logs_of("bfloat16", 128, 128, ["block_mask"], choose).items():
+        assert faults_in(log) == [], f"{name}:\n{log}"
+
+
 # tests/cpp/cuda/planning_test.cpp checks that they fit each card's shared memory.
 @pytest.mark.parametrize("architecture", OTHER_ARCHITECTURES)
 @pytest.mark.parametrize("head_dim", [64, 128, 256])

@@ -30,6 +30,8 @@ def test_the_public_surface():
         "append_kv",
         "attention",
         "flash_attn",
+        "flex_attention",
+        "layouts",
         "merge",
         "paged_attention",
         "scaled_dot_product_attention",

@@ -11,7 +11,7 @@ HALF_TYPES = ("float16", "bfloat16")
 _FP8 = "float8_e4m3fn"
 DTYPES = (*HALF_TYPES, "float32", _FP8)
 
-_UNPAGED_FEATURES = ("bias", "mask", "dropout", "quantize")
+_UNPAGED_FEATURES = ("bias", "mask", "block_mask", "dropout", "quantize")
 _PAGED_FEATURES = ("float8", "tree_mask", "latent")
 FEATURES = ("softcap", "alibi", "sinks", "tf32", *_UNPAGED_FEATURES, *_PAGED_FEATURES)
 

@@ -50,6 +50,8 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         call()
+        # Autograd's thread may free the last call's tensors only after this one has begun.
+        before = min(before, torch.cuda.memory_allocated(device))
         return torch.cuda.max_memory_allocated(device) - before
     try:
         # Freed memory that is still resident would be reused unseen.
