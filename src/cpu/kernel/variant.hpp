@@ -92,6 +92,17 @@ struct PartHooks {
     drop_at_random(weights, streams, part.threshold, part.gain.template as<Scalar>());
   }
 
+  TILEWISE_INLINE static Vector<Scalar> transformed(const Part& part, const core::Cell<M>& cell,
+                                                    Vector<Scalar> score) {
+    if constexpr (core::TransformsScores<Part, M>) {
+      score = part.score(score, cell);
+    }
+    if constexpr (core::HidesKeys<Part, M>) {
+      score = part.visible(cell) ? score : splat(-M::kInfinity);
+    }
+    return score;
+  }
+
   static bool transform(const void* erased, const HookContext<Scalar>& context,
                         const ScoreTile<Scalar>& tile, const Scalar* row_terms) {
     if (!core::TransformsScores<Part, M> && !context.masked) {
@@ -123,13 +134,7 @@ struct PartHooks {
         if constexpr (core::HasOperand<Part>) {
           cell.operand = load(operand + at);
         }
-        Vector<Scalar> score = load(scores + at);
-        if constexpr (core::TransformsScores<Part, M>) {
-          score = part.score(score, cell);
-        }
-        if constexpr (core::HidesKeys<Part, M>) {
-          score = part.visible(cell) ? score : splat(-M::kInfinity);
-        }
+        Vector<Scalar> score = transformed(part, cell, load(scores + at));
         if constexpr (core::CoversNewKeys<Part>) {
           score = where_covered<Scalar>(covered, at, score, load(scores + at));
         }

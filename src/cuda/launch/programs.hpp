@@ -48,7 +48,7 @@ std::string name_of(const ForwardKernel& kernel);
 std::string name_of(const DecodeKernel& kernel);
 std::string name_of(const BackwardKernel& kernel);
 
-inline const Entry& entry_of(const Entry& entry) { return entry; }
+inline Entry entry_of(const Entry& entry) { return entry; }
 Entry entry_of(const ForwardKernel& kernel);
 Entry entry_of(const DecodeKernel& kernel);
 Entry entry_of(const BackwardKernel& kernel);

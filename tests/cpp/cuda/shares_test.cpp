@@ -100,6 +100,19 @@ class RandomBatch {
 
 constexpr unsigned kSeeds = 1000;
 
+// None for a sequence with too many queries to be taken in shares.
+std::set<int> visible_steps(const core::AttentionProblem& problem, int index) {
+  const core::Sequence sequence = problem.batch.sequence(index);
+  std::set<int> visible;
+  for (int query = 0; query < sequence.queries && sequence.queries <= 7; ++query) {
+    const core::Range keys = problem.band.keys(sequence, query);
+    for (int key = keys.begin; key < keys.end; ++key) {
+      visible.insert(key / kStepKeys);
+    }
+  }
+  return visible;
+}
+
 TEST(Shares, TheJobsCoverEachVisibleKeyOnce) {
   for (unsigned seed = 0; seed < kSeeds; ++seed) {
     const RandomBatch batch(seed);
@@ -118,14 +131,7 @@ TEST(Shares, TheJobsCoverEachVisibleKeyOnce) {
       }
     }
     for (int index = 0; index < problem.batch.sequences; ++index) {
-      const core::Sequence sequence = problem.batch.sequence(index);
-      std::set<int> visible;
-      for (int query = 0; query < sequence.queries && sequence.queries <= 7; ++query) {
-        const core::Range keys = problem.band.keys(sequence, query);
-        for (int key = keys.begin; key < keys.end; ++key) {
-          visible.insert(key / kStepKeys);
-        }
-      }
+      const std::set<int> visible = visible_steps(problem, index);
       ASSERT_EQ(steps[index], std::multiset(visible.begin(), visible.end())) << seed;
     }
   }
