@@ -64,7 +64,9 @@ Choice fit_forward(ForwardRequest request) {
   choose_largest(kernel, request.forced);
   config.tile_columns = fit_to_blocks(config.tile_columns, problem.blocks.block_keys);
   // Cards with little shared memory have slow products, beside which the widest tile saves nothing.
-  if (config.tile_columns > 64 && fitting() < 3 && !request.forced.find("tile_keys")) {
+  // On an A100 it spills a register with NVRTC 13.2.
+  const bool stays_wide = fitting() >= 3 && request.hardware.architecture >= kHopper;
+  if (config.tile_columns > 64 && !stays_wide && !request.forced.find("tile_keys")) {
     shrink(config);
   }
   while (fitting() == 0) {
