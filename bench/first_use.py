@@ -23,6 +23,7 @@ import tilewise
 from tilewise._cli.bench import machine, units
 from tilewise._cli.errors import CommandError
 from tilewise._cli.options import positive_integers
+from tilewise.flash_attn import flash_attn_func
 
 COMPILE_TARGET_SECONDS = 5.0
 CACHED_TARGET_SECONDS = 0.050
@@ -58,7 +59,8 @@ def eager_seconds(device: torch.device) -> dict[str, float]:
     q, k, v = operands(device, 1, 16, 2, 64)
     heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     calls: dict[str, Callable[[], object]] = {
-        "tilewise": lambda: tilewise.attention(q, k, v),
+        "tilewise.attention": lambda: tilewise.attention(q, k, v),
+        "flash_attn_func": lambda: flash_attn_func(q, k, v),
         "PyTorch's SDPA": lambda: scaled_dot_product_attention(*heads_first),
     }
     rounds: dict[str, list[float]] = {name: [] for name in calls}

@@ -76,6 +76,15 @@ def attention_backward(
     return d
 
 
+def dtype_for_some_keys(q: Tensor) -> torch.dtype:
+    """The type in which to run backward over only some of the keys that made the output.
+
+    For a peaked row, the CPU's FP32 backward sums dO . O again from the keys of its call, and so
+    needs them all. Without that sum, FP32 would be too coarse for such a row.
+    """
+    return torch.float64 if q.is_cpu and q.dtype is torch.float32 else q.dtype
+
+
 def merge(arrays: Sequence[Tensor]) -> Pair:
     return _core.merge(LIBRARY, tuple(arrays))
 

@@ -1,17 +1,16 @@
-"""flash-attn 2's functions, with its argument names, order and defaults."""
+"""flash-attn's function over a KV cache."""
 
 from __future__ import annotations
 
 import re
 from typing import TYPE_CHECKING, Any
 
-from tilewise._call import AppendInputs, Inputs, Options, PagedInputs, PagedOptions, Window
+from tilewise._call import AppendInputs, PagedInputs, PagedOptions
 from tilewise._dispatch import runner_for
+from tilewise.flash_attn._options import cap_of, window_of
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 
 # Our arguments' names, and theirs.
 _CACHE_NAMES = {
@@ -22,95 +21,6 @@ _CACHE_NAMES = {
     "scale": "softmax_scale",
     "window": "window_size",
 }
-
-
-def flash_attn_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """Attention over (batch, sequence, heads, dim) tensors.
-
-    A negative window side is unbounded, and a softcap of 0 or less is off. Returns the output;
-    with `return_attn_probs`, also the LSE of shape (batch, heads, queries) and an empty tensor in
-    place of the dropout mask. That mask is never formed, so `dropout_p` must then be 0.
-    """
-    inputs = Inputs(q, k, v, alibi_slopes=alibi_slopes)
-    return _run(
-        inputs,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        deterministic,
-        return_attn_probs,
-    )
-
-
-def flash_attn_varlen_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    dropout_p: float = 0.0,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
-    softcap: float = 0.0,
-    alibi_slopes: Tensor | None = None,
-    deterministic: bool = False,
-    return_attn_probs: bool = False,
-    block_table: Tensor | None = None,
-) -> Any:
-    """`flash_attn_func` for packed (total rows, heads, dim) tensors; the LSE is (heads, rows).
-
-    The offsets alone give the lengths, so the result does not depend on `max_seqlen_q` and
-    `max_seqlen_k`. With `block_table`, k and v are (pages, page_size, kv_heads, dim) with any page
-    size, and there is no dropout and no gradient.
-    """
-    if cu_seqlens_q is None or cu_seqlens_k is None:
-        raise TypeError(
-            "cu_seqlens_q or cu_seqlens_k is None; both must be tensors of offsets. "
-            "flash_attn_func takes a batch"
-        )
-    if block_table is not None:
-        if dropout_p:
-            raise NotImplementedError(
-                f"dropout_p is {dropout_p}, but attention through a block_table has no dropout"
-            )
-        lengths = cu_seqlens_k[1:] - cu_seqlens_k[:-1]
-        out, lse = runner_for(q, "q").paged_attention(
-            PagedInputs(
-                q, k, v, block_table, lengths, q_offsets=cu_seqlens_q, alibi_slopes=alibi_slopes
-            ),
-            PagedOptions(causal, softmax_scale, _window(window_size), _cap(softcap)),
-            return_attn_probs,
-            None,
-        )
-        return (out, lse, out.new_empty(0)) if return_attn_probs else out
-    inputs = Inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes=alibi_slopes)
-    return _run(
-        inputs,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        deterministic,
-        return_attn_probs,
-    )
 
 
 def flash_attn_with_kvcache(
@@ -148,7 +58,7 @@ def flash_attn_with_kvcache(
     runner = runner_for(q, "q")
     table = block_table if cache_batch_idx is None else _as_table(cache_batch_idx, block_table)
     lengths = _filled(q, cache_seqlens) if isinstance(cache_seqlens, int) else cache_seqlens
-    options = PagedOptions(causal, softmax_scale, _window(window_size), _cap(softcap))
+    options = PagedOptions(causal, softmax_scale, window_of(window_size), cap_of(softcap))
     inputs = PagedInputs(
         q, k_cache, v_cache, table, lengths, cache_leftpad, alibi_slopes=alibi_slopes
     )
@@ -225,39 +135,3 @@ def _lengths_after(lengths: Tensor | None, k: Tensor | None, v: Tensor | None) -
             f"cache_seqlens is a {type(lengths).__name__}; it must be an integer or a tensor"
         )
     return lengths + k.shape[1]
-
-
-def _window(window_size: tuple[int, int]) -> Window | None:
-    try:
-        left, right = window_size
-        window = (None if left < 0 else left, None if right < 0 else right)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"window_size is {window_size!r}; it must be a pair of integers, -1 for unbounded"
-        ) from None
-    return None if window[0] is None and window[1] is None else window
-
-
-def _cap(softcap: float) -> float | None:
-    return None if not softcap or softcap < 0 else softcap
-
-
-def _run(
-    inputs: Inputs,
-    dropout_p: float,
-    scale: float | None,
-    causal: bool,
-    window_size: tuple[int, int],
-    softcap: float,
-    deterministic: bool,
-    return_attn_probs: bool,
-) -> Any:
-    if return_attn_probs and dropout_p:
-        raise NotImplementedError(
-            f"return_attn_probs with a dropout_p of {dropout_p} asks for the dropout mask, which "
-            "tilewise never forms; tilewise.attention(..., return_lse=True) gives the LSE"
-        )
-    window, cap = _window(window_size), _cap(softcap)
-    options = Options(causal, scale, window, cap, dropout_p, deterministic=deterministic)
-    out, lse = runner_for(inputs.q, "q").attention(inputs, options, return_attn_probs)
-    return (out, lse, out.new_empty(0)) if return_attn_probs else out
