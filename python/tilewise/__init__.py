@@ -7,6 +7,7 @@ from tilewise._api import attention, flex_attention, merge, scaled_dot_product_a
 from tilewise._core import PoolFullError, UnknownSequenceError, __version__
 from tilewise._paged import append_kv, paged_attention
 from tilewise._paged_cache import PagedKVCache
+from tilewise._patch.handle import patch_torch
 
 __all__ = [
     "PagedKVCache",
@@ -20,6 +21,7 @@ __all__ = [
     "layouts",
     "merge",
     "paged_attention",
+    "patch_torch",
     "scaled_dot_product_attention",
 ]
 

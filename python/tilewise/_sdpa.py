@@ -32,7 +32,7 @@ def attention(
         if _torch_runner.is_causal_bias(mask):
             top_left = _read_causal_bias(mask, q.shape[-2], k.shape[-2], is_causal)
             is_causal, mask = True, None
-    # As in PyTorch, the output's layout follows the query's, so the same views of it are legal.
+    # As in PyTorch's fused kernels, the output's layout follows the query's.
     heads_outermost = q.ndim != 4 or q.stride(1) > q.stride(2)
     options = Options(
         is_causal, scale, dropout=dropout_p, top_left=top_left, heads_outermost=heads_outermost
