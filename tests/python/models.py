@@ -21,13 +21,13 @@ def with_attention(model, implementation, device, dtype):
 
 
 @torch.no_grad()
-def assert_matches_eager(model, device, run, calls):
+def assert_matches_eager(model, device, run, calls, implementation="tilewise"):
     """`run(model)` gives logits, and must call our kernel `calls` times."""
     dtype = torch.float32 if device == "cpu" else torch.float16
     before = _core.call_count()
     exact = run(with_attention(model, "eager", device, torch.float32))
     assert _core.call_count() == before
-    ours = run(with_attention(model, "tilewise", device, dtype))
+    ours = run(with_attention(model, implementation, device, dtype))
     assert _core.call_count() == before + calls
     if dtype == torch.float32:
         assert oracle.relative_error(ours, exact) <= FLOAT32_AGREEMENT

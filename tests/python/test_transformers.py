@@ -1,7 +1,5 @@
 """Small models with random weights, so that no network is needed."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import transformers
@@ -10,52 +8,9 @@ from transformers import masking_utils
 import oracle
 from inputs import Maker, assert_rows
 from models import assert_matches_eager, logits_of_real_tokens, with_attention
+from small_models import DECODERS, ENCODERS, LAYERS, LENGTH, SIZES, attend, batch, build, generation
 from tilewise import _torch
 from tilewise.transformers import _packing
-
-LAYERS, VOCABULARY, LENGTH = 2, 50, 24
-SIZES = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 128,
-    "num_hidden_layers": LAYERS,
-    "num_attention_heads": 2,
-    "initializer_range": 0.1,  # large enough that attention is far from uniform
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-ENCODER = SIZES | {"intermediate_size": 64}
-LLAMA = ENCODER | {"num_key_value_heads": 1, "head_dim": 64}
-WINDOWED = LLAMA | {"sliding_window": 5}
-DECODERS = {
-    "gpt2": SIZES,
-    "llama": LLAMA,
-    "mistral": WINDOWED,
-    "gemma2": WINDOWED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 32},
-    "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2},
-}
-ENCODERS = {
-    "bert": ENCODER,
-    "modernbert": ENCODER | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
-}
-
-
-def build(name, settings=None, kind=transformers.AutoModelForCausalLM):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **(settings or DECODERS[name]))
-    return kind.from_config(config, attn_implementation="eager", experts_implementation="eager")
-
-
-def batch(padding):
-    ids = torch.randint(3, VOCABULARY, (3, LENGTH), generator=torch.Generator().manual_seed(1))
-    right = torch.arange(LENGTH) < torch.tensor([[LENGTH], [17], [3]])
-    masks = {
-        "none": torch.ones_like(right),
-        "right": right,
-        "left": right.flip(1),
-        "gaps": right & (torch.arange(LENGTH) % 5 != 1),
-    }
-    return ids, masks[padding].long()
 
 
 @pytest.fixture
@@ -85,41 +40,19 @@ def test_decoders(device, name, padding):
 @pytest.mark.parametrize("name", ENCODERS)
 @pytest.mark.usefixtures("no_dense_mask")
 def test_encoders(device, name, padding):
-    model = build(name, ENCODERS[name], transformers.AutoModelForMaskedLM)
+    model = build(name)
     assert_matches_eager(model, device, logits_of_real_tokens(*batch(padding)), LAYERS)
 
 
 @pytest.mark.parametrize("padding", ["right", "left"])
 def test_position_bias_and_cross_attention(device, padding):
-    settings = {"vocab_size": VOCABULARY, "d_model": 128, "d_ff": 64, "num_layers": LAYERS}
-    model = build("t5", settings | {"num_heads": 2}, transformers.AutoModelForSeq2SeqLM)
+    model = build("t5")
 
     def run(model):
         ids, mask = (tensor.to(device) for tensor in batch(padding))
         return model(input_ids=ids, attention_mask=mask, decoder_input_ids=ids[:, :9]).logits
 
     assert_matches_eager(model, device, run, 3 * LAYERS)
-
-
-def generation(padding, prompt_length, steps, **settings):
-    """Every run is led through the same tokens, so that its logits can be compared."""
-
-    def run(model):
-        ids, mask = (tensor[:, -prompt_length:].to(model.device) for tensor in batch(padding))
-        result = model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            max_new_tokens=steps,
-            do_sample=False,
-            prefix_allowed_tokens_fn=lambda row, tokens: [3 + (7 * len(tokens) + row) % 40],
-            output_logits=True,
-            return_dict_in_generate=True,
-            disable_compile=True,
-            **settings,
-        )
-        return torch.stack(result.logits)
-
-    return run
 
 
 @pytest.mark.parametrize(("padding", "prompt_length"), [("none", 3), ("left", LENGTH)])
@@ -203,12 +136,6 @@ def test_a_compiled_model():
         return generation("left", LENGTH, 2, cache_implementation="static")(model)
 
     assert_matches_eager(build("llama"), "cpu", run, 2 * LAYERS)
-
-
-def attend(q, k, v, mask=None, **options):
-    forward = transformers.AttentionInterface()["tilewise"]
-    tensors = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    return forward(SimpleNamespace(is_causal=True), *tensors, mask, **options)[0]
 
 
 def causal_mask(q, **overlays):

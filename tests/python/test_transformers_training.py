@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-import transformers
 
 import oracle
 from models import FLOAT32_AGREEMENT, with_attention
-from test_transformers import DECODERS, ENCODERS, LAYERS, SIZES, VOCABULARY, batch, build
+from small_models import DECODERS, ENCODERS, LAYERS, SIZES, batch, build
 from tilewise import _core
 from tilewise.transformers._mask import CompactMask
 
@@ -67,13 +66,12 @@ def test_sinks_learn():
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_encoders(device, name):
-    model = build(name, ENCODERS[name], transformers.AutoModelForMaskedLM)
+    model = build(name)
     assert_gradients_match_eager(model, device, loss_on_real_tokens("right"), LAYERS)
 
 
 def test_a_position_bias_learns(device):
-    settings = {"vocab_size": VOCABULARY, "d_model": 128, "d_ff": 64, "num_layers": LAYERS}
-    model = build("t5", settings | {"num_heads": 2}, transformers.AutoModelForSeq2SeqLM)
+    model = build("t5")
     loss_of = loss_on_real_tokens("right", decoder_input_ids=batch("none")[0].to(device))
     assert_gradients_match_eager(model, device, loss_of, 3 * LAYERS, "relative_attention_bias")
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tilewise import _torch_runner
 from tilewise._call import Inputs, Options
-from tilewise.transformers import _packing
+from tilewise.transformers import _packing, _routes
 from tilewise.transformers._mask import CompactMask, Visibility
 
 # Keywords by which some models or generate_batch change the result in ways that we do not compute.
@@ -62,9 +62,7 @@ def attention_forward(
         cu_seq_lens_q = cu_seq_lens_k = _packed_offsets(visibility, position_ids, batch, queries)
     inputs = Inputs(q, k, v, cu_seq_lens_q, cu_seq_lens_k, bias=bias, mask=mask, sinks=s_aux)
     options = Options(visibility.causal, scaling, visibility.window, softcap, dropout)
-    if cu_seq_lens_q is None and cu_seq_lens_k is None:
-        return _run_batched(inputs, options, visibility), None
-    return _run_packed(inputs, options, visibility), None
+    return _routes.run(inputs, options, visibility), None
 
 
 def _refuse_unsupported(module: torch.nn.Module, kwargs: dict[str, Any]) -> None:
@@ -107,28 +105,3 @@ def _packed_offsets(
         if queries > 1 and position_ids.shape in ((1, queries), (batch, queries)):
             visibility.offsets = _packing.offsets_from_positions(position_ids.expand(batch, -1))
     return visibility.offsets
-
-
-def _run_batched(inputs: Inputs, options: Options, visibility: Visibility) -> Tensor:
-    if visibility.real_keys is not None and not visibility.lengths_cover_padding:
-        inputs = inputs._replace(mask=visibility.real_keys[:, None, None, :])
-    if visibility.key_lengths is not None:
-        inputs = inputs._replace(key_lengths=visibility.key_lengths)
-        options = options._replace(top_left=visibility.top_left)
-    out: Tensor = _torch_runner.attention(inputs, options, False)[0]
-    return out
-
-
-def _run_packed(inputs: Inputs, options: Options, visibility: Visibility) -> Tensor:
-    batch, queries = inputs.q.shape[:2]
-    if batch > 1 and not (inputs.bias is None and inputs.mask is None):
-        raise NotImplementedError(
-            f"packed sequences with a position_bias or a dense mask need a batch of 1, not {batch}"
-        )
-    if visibility.key_lengths is not None and not visibility.lengths_cover_padding:
-        raise NotImplementedError("cu_seq_lens_q and cu_seq_lens_k cannot go with a static cache")
-    if visibility.real_keys is not None:
-        inputs = inputs._replace(mask=visibility.real_keys.flatten())
-    q, k, v = (tensor.flatten(0, 1) for tensor in inputs[:3])
-    out: Tensor = _torch_runner.attention(inputs._replace(q=q, k=k, v=v), options, False)[0]
-    return out.view(batch, queries, *out.shape[1:])

@@ -12,8 +12,15 @@ from transformers import masking_utils
 
 from tilewise import _torch_runner
 from tilewise._call import Window
-from tilewise.transformers import _packing
+from tilewise.transformers import _packing, _padding
 from tilewise.transformers._pattern import Pattern, recognise
+
+# The encoders whose padded queries may be skipped. It takes a list: a two-way mask looks the same
+# for cross-attention, whose queries are another text's, and SigLIP reads its result from padding.
+_TEXT_ENCODERS = frozenset(
+    {"albert", "bert", "camembert", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"}
+    | {"mt5", "t5"}
+)
 
 
 @dataclass
@@ -22,10 +29,8 @@ class Visibility:
 
     causal: bool = False
     window: Window | None = None
-    top_left: bool = False
-    key_lengths: Tensor | None = None
-    real_keys: Tensor | None = None  # (batch, keys), false on padding; None without any
-    lengths_cover_padding: bool = False
+    key_lengths: Tensor | None = None  # the filled part of a static cache
+    padding: _padding.Padding | None = None
     offsets: Tensor | None = None  # of packed sequences, with the batch laid end to end
     # Whether position ids may show a packing that Transformers' own mask lacks.
     may_be_packed: bool = False
@@ -101,6 +106,8 @@ def create_mask(
     attention_mask: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
+    *,
+    only_real_queries: bool = False,
     **kwargs: Any,
 ) -> Tensor:
     if isinstance(q_offset, Tensor):
@@ -122,14 +129,19 @@ def create_mask(
     shape = (batch_size, 1, q_length, kv_length)
     shift = q_offset - kv_offset
     visibility = None if pattern is None else _place(pattern, shape, shift, device)
-    if visibility is None:
+    if pattern is None or visibility is None:
         return build()
     if attention_mask is not None:
         visibility.may_be_packed = False  # as in Transformers, even if the mask hides nothing
         padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         assert padding is not None
         real_keys = padding[:, kv_offset : kv_offset + kv_length].bool().expand(batch_size, -1)
-        _add_padding(visibility, real_keys, shift)
+        is_self = pattern.causal or (
+            only_real_queries and q_length == kv_length and _is_text_encoder(kwargs.get("config"))
+        )
+        visibility.padding = _padding.find(
+            real_keys, q_length, shift, pattern.has_diagonal, is_self, only_real_queries
+        )
     return CompactMask.create(visibility, _Storage(build), shape, dtype=dtype, device=device)
 
 
@@ -150,29 +162,17 @@ def _place(
     # A static cache is longer than the text so far, whose end is where the diagonal must end.
     filled = shift + queries
     if not pattern.causal:
-        has_no_diagonal = pattern.left is None and pattern.right is None
-        return (
-            visibility if has_no_diagonal or (isinstance(filled, int) and filled == keys) else None
-        )
+        ends_together = isinstance(filled, int) and filled == keys
+        return visibility if ends_together or not pattern.has_diagonal else None
     if isinstance(filled, Tensor):
         visibility.key_lengths = filled.expand(batch)
-    elif not 0 <= filled <= keys:
+    elif not queries <= filled <= keys:
         return None
     elif filled < keys:
         visibility.key_lengths = torch.full((batch,), filled, device=device)
     return visibility
 
 
-def _add_padding(visibility: Visibility, real_keys: Tensor, shift: int | Tensor) -> None:
-    """Prefers no mask, and then key lengths, which skip tiles, to a mask over the keys."""
-    if isinstance(shift, Tensor) or not _packing.may_read(real_keys):
-        visibility.real_keys = real_keys
-        return
-    has_gap = (real_keys[:, 1:] > real_keys[:, :-1]).any()
-    is_unpadded, is_gapped = torch.stack([real_keys.all(), has_gap]).tolist()
-    if is_unpadded:
-        return
-    visibility.real_keys = real_keys
-    if shift == 0 and not is_gapped:
-        visibility.key_lengths, visibility.top_left = real_keys.sum(dim=1), True
-        visibility.lengths_cover_padding = True
+def _is_text_encoder(config: Any) -> bool:
+    is_listed = getattr(config, "model_type", None) in _TEXT_ENCODERS
+    return is_listed and not getattr(config, "is_decoder", False)

@@ -17,6 +17,10 @@ class Pattern:
     right: int | None = None
     sequence_ids: Tensor | None = None  # (batch, tokens), when a row holds several sequences
 
+    @property
+    def has_diagonal(self) -> bool:
+        return self.causal or self.left is not None or self.right is not None
+
     def narrow(self, left: int, right: int | None) -> None:
         self.left = left if self.left is None else min(self.left, left)
         if right is not None:
