@@ -34,7 +34,8 @@ def test_the_public_surface():
         "layouts",
         "merge",
         "paged_attention",
+        "patch_torch",
         "scaled_dot_product_attention",
     ]
     public = {name for name in vars(tilewise) if not name.startswith("_")}
-    assert public <= {*tilewise.__all__, "export", "transformers"}
+    assert public <= {*tilewise.__all__, "distributed", "export", "transformers"}
