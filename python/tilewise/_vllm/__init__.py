@@ -1,0 +1,1 @@
+"""The attention back end that vLLM knows as TILEWISE."""
