@@ -1,7 +1,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, final
+from typing import Any, Final, final
 
 from tilewise._call import (
     AppendInputs,
@@ -147,6 +147,61 @@ class CompiledKernel:
     @property
     def from_cache(self) -> bool: ...
 
+@final
+class Hardware:
+    architecture: Final[int]
+    multiprocessors: Final[int]
+    l2_bytes: Final[int]
+    shared_bytes: Final[int]
+
+@final
+class TileWalk:
+    def visits(self, tile: int, /) -> bool: ...
+    def masks(self, tile: int, /) -> bool: ...
+
+@final
+class TileAccount:
+    rows: Final[int]
+    columns: Final[int]
+    rows_are_keys: Final[bool]
+    packed_heads: Final[int]
+    full: Final[int]
+    masked: Final[int]
+    skipped: Final[int]
+    down: Final[int]
+    across: Final[int]
+    map_step: Final[int]
+    map: Final[list[TileWalk]]
+
+@final
+class KernelAccount:
+    name: Final[str]
+    job: Final[str]
+    requested_bytes: Final[float]
+    distinct_bytes: Final[float]
+    flops: Final[float]
+    blocks: Final[int]
+    threads: Final[int]
+    shared_bytes: Final[int]
+    key_parts: Final[int]
+    tiles: Final[TileAccount]
+
+@final
+class Explanation:
+    hardware: Final[Hardware]
+    visible_pairs: Final[float]
+    forward: Final[list[KernelAccount]]
+    backward: Final[list[KernelAccount]]
+
+def explain(
+    kind: KernelSet,
+    batch: int,
+    lengths: tuple[int, int],
+    heads: tuple[int, int],
+    causal: bool,
+    window: tuple[int | None, int | None],
+    /,
+) -> Explanation: ...
 def components() -> list[Component]: ...
 def kernel_names(kernels: KernelSet, /) -> list[str]: ...
 def precompile(kernels: KernelSet, name: str, /) -> CompiledKernel: ...

@@ -1,5 +1,6 @@
 add_subdirectory(driver)
 target_sources(tilewise PRIVATE
+  launch/accounts.cpp
   launch/append.cpp
   launch/backward.cpp
   launch/backward_choice.cpp

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ pytest.register_assert_rewrite(
 
 import paths  # noqa: E402
 from inputs import Maker  # noqa: E402
-from tilewise import _numpy, _torch  # noqa: E402
+from tilewise import _cli, _numpy, _torch  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -50,6 +52,20 @@ def _outputs_start_as_nan(monkeypatch):
 @pytest.fixture(autouse=True)
 def _dropout_is_seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def tilewise_command(monkeypatch, capsys):
+    """Runs the command line in this process."""
+
+    def invoke(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tilewise", *arguments])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            _cli.main()
+        return subprocess.CompletedProcess(arguments, stop.value.code, *capsys.readouterr())
+
+    return invoke
 
 
 @pytest.fixture(params=paths.DEVICES)

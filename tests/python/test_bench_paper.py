@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scripts import REPOSITORY, run_script, save_tiny_model
+from scripts import REPOSITORY, load_script, run_script, save_tiny_model
 from tilewise._cli.bench import machine, memory, timing
 from tilewise._cli.errors import CommandError
 
@@ -94,6 +95,22 @@ def test_an_incomplete_profile_is_an_error_that_shows_it(count_traffic, report, 
     with pytest.raises(CommandError, match="no count for each step") as error:
         count_traffic(report, status)
     assert report in str(error.value)
+
+
+def test_explained_bytes_are_set_against_measured_ones(claim, monkeypatch, capsys):
+    traffic = claim("traffic")
+    monkeypatch.setattr(machine, "named_device", torch.device)
+    monkeypatch.setattr(traffic, "count", lambda *_: {"tilewise": [traffic.Kernel("", 2e9, 1e9)]})
+    main = load_script("bench/explained_bytes.py")["main"]
+    monkeypatch.setitem(main.__globals__, "FIRST_GPU", "sm_90")
+    monkeypatch.setattr("sys.argv", ["explained_bytes.py"])
+    main()
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 3
+    requested, distinct, measured = map(float, re.findall(r"(\S+) GB", lines[0]))
+    # In units of one tensor: forward moves 4, and backward 4, 10 and 3 in its three kernels.
+    assert distinct == pytest.approx(21 * 2**27 / 1e9, rel=0.02)
+    assert f"absorbs {1 - measured / requested:.0%}" in lines[0]
 
 
 def test_memory_is_followed_until_standard_attention_runs_out(claim, paper, monkeypatch, tmp_path):

@@ -12,7 +12,6 @@ import pytest
 
 import tilewise
 from tilewise import _core
-from tilewise._cli import main
 
 needs_nvrtc = pytest.mark.skipif(
     not any(part.name == "nvrtc" and part.available for part in _core.components()),
@@ -22,16 +21,9 @@ SMALL = ("bench", "--device", "cpu", "--length", "96", "--heads", "2")
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
+def run(tilewise_command, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-
-    def invoke(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tilewise", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return subprocess.CompletedProcess(arguments, stop.value.code, *capsys.readouterr())
-
-    return invoke
+    return tilewise_command
 
 
 @pytest.fixture

@@ -2,15 +2,12 @@
 
 import json
 import signal
-import subprocess
-import sys
 
 import pytest
 import transformers
 
 from scripts import save_tiny_model
 from tilewise import Engine
-from tilewise._cli import main
 
 PROMPTS = ["the a is", "of to", "to the a of"]
 SAMPLING = {"temperature": 2, "seed": 1, "max_new_tokens": 6}
@@ -37,18 +34,15 @@ def texts(folder):
 
 
 @pytest.fixture
-def generate(folder, monkeypatch, capsys, tmp_path):
+def generate(folder, tilewise_command, tmp_path):
     def invoke(*arguments, file=None, name="prompts.txt"):
         if file is not None:
             (tmp_path / name).write_bytes(file if isinstance(file, bytes) else file.encode())
             arguments += ("--prompt-file", str(tmp_path / name))
         sampling = [f"--{key.replace('_', '-')}={value}" for key, value in SAMPLING.items()]
-        command = ["tilewise", "generate", "--model", folder, "--device=cpu", *sampling, *arguments]
-        monkeypatch.setattr(sys, "argv", command)
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return subprocess.CompletedProcess(arguments, stop.value.code, *capsys.readouterr())
+        return tilewise_command(
+            "generate", "--model", folder, "--device=cpu", *sampling, *arguments
+        )
 
     return invoke
 

@@ -6,6 +6,7 @@ import typer
 
 from .bench.command import bench
 from .errors import CommandError
+from .explain.command import explain
 from .generate.command import generate
 from .info import info
 from .precompile import precompile
@@ -17,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (generate, info, precompile, bench):
+for command in (generate, info, precompile, bench, explain):
     app.command()(command)
 
 

@@ -1,4 +1,4 @@
-"""The kinds of call that `tilewise precompile`'s options stand for."""
+"""The kinds of call that the options of `tilewise precompile` and `explain` stand for."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -31,7 +31,8 @@ class Call:
 
     def why_impossible(self) -> str | None:
         used, paged = self.features, self.page_size > 0
-        if wrong := [n for n in used if n in (_UNPAGED_FEATURES if paged else _PAGED_FEATURES)]:
+        misplaced = _UNPAGED_FEATURES if paged else (*_PAGED_FEATURES, "batch_invariant")
+        if wrong := [name for name in used if name in misplaced]:
             return f"{wrong[0]} {'does not go with' if paged else 'needs'} --page-size"
         in_fp8 = self.dtype == _FP8 or "quantize" in used
         faults = {
@@ -46,6 +47,7 @@ class Call:
             f"head dimensions above {_WIDEST_UNPAGED} need --page-size": (
                 not paged and max(self.dims) > _WIDEST_UNPAGED
             ),
+            "deterministic needs the backward pass": "deterministic" in used and not self.backward,
             "FP8 has no backward pass": self.backward and in_fp8,
             "paged attention has no backward pass": self.backward and paged,
         }

@@ -1,8 +1,11 @@
 """Checks on option values that several commands share."""
 
+import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
+
+import typer
 
 from .errors import CommandError
 
@@ -24,6 +27,17 @@ def positive_integers(option: str, text: str) -> list[int]:
             f"{option} is '{text}'; expected integers from 1 to {2**31 - 1}, separated by commas"
         )
     return [int(item) for item in items]
+
+
+def head_and_value_dim(entry: str) -> tuple[int, int]:
+    dims = re.fullmatch(r"0*([1-9]\d{0,8})(?: *: *0*([1-9]\d{0,8}))?", entry.strip())
+    if dims is None:
+        raise CommandError(f"--dim is '{entry}'; expected a positive integer, or two as in 192:128")
+    return int(dims[1]), int(dims[2] or dims[1])
+
+
+def count_option(help_text: str) -> object:
+    return typer.Option(min=1, max=2**31 - 1, help=help_text)
 
 
 def check_writable(path: Path) -> None:

@@ -13,7 +13,7 @@ from .. import _core
 from . import terminal
 from .errors import CommandError
 from .kernel_calls import DTYPES, FEATURES, HALF_TYPES, possible_calls
-from .options import comma_list, one_of, positive_integers
+from .options import comma_list, head_and_value_dim, one_of, positive_integers
 
 
 def precompile(
@@ -40,7 +40,7 @@ def precompile(
 ) -> None:
     """Compile GPU kernels into the cache ahead of their first use. Needs no GPU."""
     dtypes = [one_of("--dtype", name, DTYPES) for name in comma_list(dtype)]
-    dims = [_head_and_value_dim(entry) for entry in comma_list(dim)]
+    dims = [head_and_value_dim(entry) for entry in comma_list(dim)]
     combinations = [
         tuple(one_of("--features", name, FEATURES) for name in comma_list(text))
         for text in features or []
@@ -61,12 +61,6 @@ def precompile(
         f"{len(kernels)} kernels for {arch} are in {folder}: {len(kernels) - cached} compiled, "
         f"{cached} already there ({time.perf_counter() - start:.1f} s)"
     )
-
-
-def _head_and_value_dim(entry: str) -> tuple[int, int]:
-    head, separator, value = entry.partition(":")
-    (head_dim,) = positive_integers("--dim", head)
-    return head_dim, positive_integers("--dim", value)[0] if separator else head_dim
 
 
 def _writable_cache() -> Path:

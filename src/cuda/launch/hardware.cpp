@@ -1,6 +1,7 @@
 #include "cuda/launch/hardware.hpp"
 
 #include <algorithm>
+#include <charconv>
 
 #include "problem/argument.hpp"
 
@@ -23,6 +24,18 @@ Hardware Hardware::of_architecture(int architecture) {
                            : is_like_a100 ? 163
                                           : kLeastSharedKiB) *
                           1024};
+}
+
+Hardware Hardware::named(std::string_view name) {
+  int architecture = 0;
+  const std::string_view digits = name == "sm_90a"          ? "90"
+                                  : name.starts_with("sm_") ? name.substr(3)
+                                                            : "";
+  if (std::from_chars(digits.begin(), digits.end(), architecture).ptr != digits.end() ||
+      architecture < kOldestArchitecture) {
+    problem::fail("architecture is '", name, "'; expected sm_80 or a later one, such as sm_90");
+  }
+  return of_architecture(architecture);
 }
 
 Hardware Hardware::as_forced(const problem::Overrides& forced) const {

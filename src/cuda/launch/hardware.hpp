@@ -1,6 +1,8 @@
 // What the planners know of a GPU.
 #pragma once
 
+#include <string_view>
+
 #include "core/problem.hpp"
 #include "problem/overrides.hpp"
 
@@ -18,6 +20,9 @@ struct Hardware {
 
   // A typical card, for compiling with no GPU at hand.
   static Hardware of_architecture(int architecture);
+
+  // The same for a name such as "sm_80"; Hopper's "sm_90a" is taken too.
+  static Hardware named(std::string_view name);
 
   // Tests make a GPU stand in for an older or a smaller one.
   [[nodiscard]] Hardware as_forced(const problem::Overrides& forced) const;

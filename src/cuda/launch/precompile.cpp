@@ -1,6 +1,5 @@
 // Finds the kernels for a kind of call by planning a spread of such calls.
 #include <algorithm>
-#include <charconv>
 #include <map>
 
 #include "cuda/backend.hpp"
@@ -10,19 +9,6 @@
 
 namespace tilewise::cuda {
 namespace {
-
-// Takes "sm_80", and Hopper's "sm_90a" too.
-Hardware hardware_named(std::string_view name) {
-  int architecture = 0;
-  const std::string_view digits = name == "sm_90a"          ? "90"
-                                  : name.starts_with("sm_") ? name.substr(3)
-                                                            : "";
-  if (std::from_chars(digits.begin(), digits.end(), architecture).ptr != digits.end() ||
-      architecture < kOldestArchitecture) {
-    problem::fail("architecture is '", name, "'; expected sm_80 or a later one, such as sm_90");
-  }
-  return Hardware::of_architecture(architecture);
-}
 
 bool has_feature(const KernelRequest& request, std::string_view name) {
   return std::ranges::count(request.features, name) > 0;
@@ -236,7 +222,7 @@ void add_dense(const KernelRequest& request, const Hardware& hardware,
 
 std::vector<jit::Program> programs_for(const KernelRequest& request) {
   const auto forced = problem::Overrides::from_environment();
-  const Hardware hardware = hardware_named(request.architecture).as_forced(forced);
+  const Hardware hardware = Hardware::named(request.architecture).as_forced(forced);
   std::map<std::string, jit::Program> named;
   const auto add = [&](const auto& kernel) {
     if (const std::string name = name_of(kernel); !named.contains(name)) {

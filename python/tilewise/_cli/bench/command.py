@@ -9,17 +9,13 @@ import typer
 
 from .. import terminal
 from ..errors import CommandError
-from ..options import check_writable, comma_list, one_of, positive_integers
+from ..options import check_writable, comma_list, count_option, one_of, positive_integers
 from .case import ELEMENT_BYTES
 from .results import OURS, Absent
 from .sets import PASSES, SETS, Sweep
 from .tables import print_report
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def _count(help_text: str) -> object:
-    return typer.Option(min=1, max=2**31 - 1, help=help_text)
 
 
 def bench(
@@ -29,14 +25,14 @@ def bench(
     pass_name: Annotated[
         str, typer.Option("--pass", help=f"What to time: {', '.join(PASSES)}.")
     ] = "forward",
-    batch: Annotated[int | None, _count("Sequences. Default: 1.")] = None,
+    batch: Annotated[int | None, count_option("Sequences. Default: 1.")] = None,
     length: Annotated[
         str | None,
         typer.Option(help="Lengths. Default: 2048,8192,32768; on a CPU 256,1024,4096."),
     ] = None,
-    heads: Annotated[int | None, _count("Query heads. Default: 32; on a CPU 4.")] = None,
-    kv_heads: Annotated[int | None, _count("Key and value heads. Default: --heads.")] = None,
-    dim: Annotated[int | None, _count("Head dimension. Default: 128.")] = None,
+    heads: Annotated[int | None, count_option("Query heads. Default: 32; on a CPU 4.")] = None,
+    kv_heads: Annotated[int | None, count_option("Key and value heads. Default: --heads.")] = None,
+    dim: Annotated[int | None, count_option("Head dimension. Default: 128.")] = None,
     causal: Annotated[bool, typer.Option("--causal", help="Hide later keys.")] = False,
     dtype: Annotated[
         str | None,
