@@ -10,7 +10,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import tilewise  # noqa: E402
-from tilewise._cli.bench import bandwidth, command, timing  # noqa: E402
+from tilewise._cli.bench import ceilings, command, timing  # noqa: E402
 from tilewise._cli.bench.case import Case  # noqa: E402
 from tilewise._cli.bench.contenders import CONTENDERS  # noqa: E402
 from tilewise._cli.bench.inputs import make_inputs  # noqa: E402
@@ -34,7 +34,7 @@ LATENT = replace(SETS["latent"].cases[0], batch=2, length=208)
 def short_measurements(monkeypatch):
     monkeypatch.setattr(timing, "REST_SECONDS", 0)
     monkeypatch.setattr(timing, "ROUND_SECONDS", 0)
-    monkeypatch.setattr(bandwidth, "_BYTES", {"cpu": 2**20, "cuda": 2**20})
+    monkeypatch.setattr(ceilings, "_BYTES", {"cpu": 2**20, "cuda": 2**20})
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -114,6 +114,20 @@ def test_default_contenders_of_the_paged_decode_set():
 
     counts = {"tilewise": 9, "invariant": 9, "fa3": 9, "cudnn": 7, FP8: 2, "cache": 1}
     assert {name: count(name) for name in CONTENDERS if count(name)} == counts | {"sdpa": 7}
+
+
+def test_a_compact_report_gives_each_row_as_a_share_of_its_ceiling(monkeypatch, tmp_path, capsys):
+    decode, prefill = (replace(KINDS[kind], page_size=None) for kind in ("decode", "ragged"))
+    sections = {"Decode": [decode], "Prefill": [prefill]}
+    monkeypatch.setitem(SETS, "small", CaseSet(sections, device="cpu", compact=True))
+    monkeypatch.setattr(ceilings, "_seconds", lambda device, work: (work(), 1.0)[1])
+    monkeypatch.setattr(ceilings, "_MATRIX_SIDE", {"cpu": 100})
+    command.bench("small", contenders="tilewise", json_path=tmp_path / "out.json")
+
+    report, output = json.loads((tmp_path / "out.json").read_text()), capsys.readouterr().out
+    assert report["product_rates"] == {prefill.dtype: pytest.approx(2e-6)}
+    for section, ceiling in zip(report["sections"], (2**20 / 1e9, 2e-6), strict=True):
+        assert f"{section['cases'][0]['contenders']['tilewise']['rate'] / ceiling:.0%}" in output
 
 
 def test_a_report_gives_decode_as_a_share_of_the_bandwidth(monkeypatch, tmp_path, capsys):

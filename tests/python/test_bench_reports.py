@@ -23,7 +23,7 @@ def report_of(case_set):
         return CaseResult(case, outcomes)
 
     sections = {title: list(map(result, cases)) for title, cases in case_set.sections.items()}
-    return Report({"device": "a GPU"}, sections)
+    return Report({"device": "a GPU"}, sections, 1000, {"bfloat16": 1000, "float32": 1000})
 
 
 @pytest.mark.parametrize("name", SETS)
@@ -37,3 +37,14 @@ def test_no_figure_or_reason_is_cut_at_80_columns(name):
     assert words.count("fastest peer 1.250x 1.250x") == len(case_set.sections)
     assert "fa3, unsupported: takes no [bias]" in words
     assert "standard, out of memory: needs 128 GiB" in words
+
+
+def test_the_random_shapes_lie_off_the_grid():
+    cases = SETS["random"].cases
+    assert len(cases) == 20
+    assert all(c.length % 2 and c.batch % 2 and c.heads // c.kv_heads % 2 for c in cases)
+    lengths = sorted(case.length for case in cases)
+    assert 100 <= lengths[0] < 150
+    assert 35_000 < lengths[-1] <= 50_000
+    assert {case.dim for case in cases} == {64, 80, 96, 128, 192, 256}
+    assert {case.causal for case in cases} == {False, True}

@@ -111,8 +111,16 @@ def quantizing_pays_from(results: Sequence[CaseResult]) -> int | None:
 class Report:
     environment: dict[str, str]
     sections: dict[str, list[CaseResult]] = field(default_factory=dict)
-    #: In GB/s. Measured only beside paged decode.
+    #: In GB/s. Measured only beside decode.
     read_bandwidth: float | None = None
+    #: In TFLOP/s, by type.
+    product_rates: dict[str, float] = field(default_factory=dict)
+
+    def ceiling_of(self, case: Case) -> float | None:
+        """In the unit of the case's rate."""
+        if case.decode:
+            return self.read_bandwidth
+        return None if case.fp8 else self.product_rates.get(case.dtype)
 
     @property
     def results(self) -> list[CaseResult]:
@@ -136,6 +144,7 @@ class Report:
         return {
             "environment": self.environment,
             "read_bandwidth": self.read_bandwidth,
+            "product_rates": self.product_rates,
             "sections": sections,
         }
 

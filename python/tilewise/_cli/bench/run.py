@@ -8,7 +8,7 @@ import torch
 from .. import terminal
 from ..errors import CommandError
 from . import machine
-from .bandwidth import read_bandwidth
+from .ceilings import product_rate, read_bandwidth
 from .contenders import every_contender, named_contenders
 from .inputs import load_activations
 from .measure import measure, working_on
@@ -45,9 +45,12 @@ def run(
 
     torch.set_float32_matmul_precision("highest")  # Some container images turn TF32 on.
     report = Report({**machine.describe(device), "inputs": str(inputs or "random")})
-    if any(case.paged and case.decode for case in cases.cases):
-        with working_on(device):
+    with working_on(device):
+        if any(case.decode for case in cases.cases):
             report.read_bandwidth = read_bandwidth(device)
+        dtypes = dict.fromkeys(c.dtype for c in cases.cases if not (c.decode or c.fp8))
+        if cases.compact:
+            report.product_rates = {dtype: product_rate(device, dtype) for dtype in dtypes}
     with terminal.progress() as progress:
         task = progress.add_task("", total=len(cases.cases))
         for title, members in cases.sections.items():

@@ -1,5 +1,6 @@
 """What to measure: a sweep over lengths, or a named set that the project's figures refer to."""
 
+import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -124,6 +125,21 @@ def _in_both_cpu_types(*cases: Case) -> list[Case]:
     return [replace(case, dtype=dtype) for dtype in ("float32", "bfloat16") for case in cases]
 
 
+def _off_the_grid(count: int) -> list[Case]:
+    """Shapes to check the planners on, and never to tune them on."""
+    # Of the generator's methods, only `random` gives the same numbers in every Python.
+    draw = random.Random(9).random
+    cases = []
+    for index in range(count):
+        length = int(100 * 500 ** ((index + draw()) / count)) | 1
+        kv_heads, group = 1 + int(6 * draw()), 1 + 2 * int(4 * draw())
+        batch = int(2**18 * draw() / (length * kv_heads * group)) | 1
+        dim = (64, 80, 96, 128, 192, 256)[index % 6]
+        case = _shape(batch, length, kv_heads * group, dim, causal=draw() < 0.5)
+        cases.append(replace(case, kv_heads=kv_heads))
+    return cases
+
+
 _GRID = [
     _grid_row(length, dim, causal=causal)
     for dim in (64, 128, 256)
@@ -195,6 +211,7 @@ SETS = {
         compact=True,
     ),
     "grid": CaseSet({"Dense grid": _GRID}, device="cuda", compact=True),
+    "random": CaseSet({"Off the grid": _off_the_grid(20)}, device="cuda", compact=True),
     "decode": CaseSet({"Decode": _DECODE}, device="cuda", compact=True),
     "cpu": CaseSet(
         {"CPU cases": _CPU, "CPU decode": _in_both_cpu_types(_decode(8, 8192))},

@@ -28,9 +28,11 @@ def print_report(console: Console, report: Report, *, compact: bool) -> None:
     console.print(report.heading)
     if report.read_bandwidth is not None:
         console.print(f"Memory is read at {units.figure(report.read_bandwidth)} GB/s.")
+    for dtype, rate in report.product_rates.items():
+        console.print(f"Matrices of {dtype} are multiplied at {units.figure(rate)} TFLOP/s.")
     for title, results in report.sections.items():
         if compact:
-            console.print("", _rates(title, results))
+            console.print("", _rates(title, results, report))
             for note in dict.fromkeys(note for result in results for note in _notes(result)):
                 console.print(note, style="dim")
         else:
@@ -108,10 +110,10 @@ def _details(result: CaseResult, read_bandwidth: float | None) -> Table:
     return table
 
 
-def _rates(title: str, results: Sequence[CaseResult]) -> Table:
+def _rates(title: str, results: Sequence[CaseResult], report: Report) -> Table:
     names = list(results[0].outcomes)
     dtypes = {result.case.dtype for result in results}
-    subject_headers = ["vs best", "error"] if SUBJECT in names else []
+    subject_headers = ["vs best", "error", "ceil"] if SUBJECT in names else []
     shared = [*dtypes] if len(dtypes) == 1 else []
     heading = ", ".join([title, *shared, results[0].case.rate_unit])
     table = _table(heading, "case", *names, *subject_headers)
@@ -127,6 +129,8 @@ def _rates(title: str, results: Sequence[CaseResult]) -> Table:
         ]
         if own := result.measured.get(SUBJECT):
             cells += [_ratio(result.speed_up(SUBJECT, FASTEST_PEER)), f"{own.error:.1e}"]
+            ceiling = report.ceiling_of(case)
+            cells.append(f"{result.rate(SUBJECT) / ceiling:.0%}" if ceiling else "-")
         label = case.label.removesuffix(" backward")  # The title says so.
         table.add_row(label if shared else f"{label} {case.dtype}", *cells)
     return table

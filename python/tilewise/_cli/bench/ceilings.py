@@ -1,4 +1,4 @@
-"""How fast memory can be read, which is the ceiling for decode."""
+"""How fast memory can be read, and matrices multiplied: what decode and the rest can hope for."""
 
 import time
 from collections.abc import Callable
@@ -10,11 +10,14 @@ from . import memory, timing
 
 # Far beyond any cache, and long enough to hide the cost of a call.
 _BYTES = {"cpu": 2**30, "cuda": 2**32}
+_MATRIX_SIDE = {"cpu": 1536, "cuda": 8192}
 _ROW = 4096
 _TRIES = 5
 
 
-def _cpu_seconds(work: Callable[[], object]) -> float:
+def _seconds(device: torch.device, work: Callable[[], object]) -> float:
+    if device.type == "cuda":
+        return timing.gpu_seconds(work, repeats=5)
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
@@ -32,5 +35,12 @@ def read_bandwidth(device: torch.device) -> float:
         partial(matrix.sum, 1),
         partial(matrix.mv, vector),
     ]
-    seconds = partial(timing.gpu_seconds, repeats=5) if device.type == "cuda" else _cpu_seconds
-    return matrix.nbytes / 1e9 / min(map(seconds, reads * _TRIES))
+    return matrix.nbytes / 1e9 / min(_seconds(device, read) for read in reads * _TRIES)
+
+
+def product_rate(device: torch.device, dtype: str) -> float:
+    """In TFLOP/s: PyTorch's product of two large matrices, with the second in either layout."""
+    side = _MATRIX_SIDE[device.type]
+    a, b, out = torch.randn(3, side, side, dtype=getattr(torch, dtype), device=device)
+    products = [partial(torch.mm, a, right, out=out) for right in (b, b.T)]
+    return 2 * side**3 / 1e12 / min(_seconds(device, product) for product in products * _TRIES)
