@@ -16,7 +16,7 @@ files = $(sort $(shell find $(1) -type f \( -false $(foreach pattern,$(2),-o -na
 CXX_FILES := $(call files,.ci include src bindings tests examples,*.cpp *.hpp *.cuh)
 INSTALLED := $(BUILD)/installed
 
-.PHONY: test test-python test-cpp test-sanitize test-aarch64 demo tools install clean
+.PHONY: test test-python test-cpp test-sanitize test-aarch64 test-vllm demo figures tools install clean
 .PHONY: check check-format check-python check-tidy check-install format
 .NOTPARALLEL:
 
@@ -36,6 +36,15 @@ test-sanitize test-aarch64: test-%: $(VENV)/tools
 	$(BIN)/cmake --preset $*
 	$(BIN)/cmake --build --preset $*
 	$(BIN)/ctest --preset $* --parallel $(JOBS)
+
+# vLLM pins its own PyTorch, so it gets an environment of its own.
+test-vllm:
+	$(PYTHON) -m venv build/vllm
+	build/vllm/bin/python -m pip install --no-compile --quiet vllm==0.35.0 hypothesis pytest .
+	TILEWISE_TEST_VLLM=1 build/vllm/bin/python -m pytest tests/python/test_vllm_models.py
+
+figures: $(INSTALLED)
+	$(BIN)/python bench/figures.py
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py

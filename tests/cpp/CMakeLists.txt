@@ -51,6 +51,8 @@ tilewise_add_test(jit_test jit/compiler_test.cpp jit/disk_cache_test.cpp)
 tilewise_add_test(paging_test paging/ledger_test.cpp paging/model_test.cpp
   paging/shared_groups_test.cpp paging/step_layout_test.cpp)
 
+add_subdirectory(manual)
+
 # It has the driver's name, so dlopen finds it in any program that links to it.
 add_library(fake_driver SHARED driver/fake_driver.cpp)
 set_target_properties(fake_driver PROPERTIES

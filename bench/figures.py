@@ -1,0 +1,59 @@
+"""Measures everything in docs/performance.md again, by running the commands on that page.
+
+    python bench/figures.py [--only SECTION...]
+
+Each section's output goes to the terminal and to a file. A command that fails, say for want of a
+GPU or a peer, does not stop the others.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs/performance.md"
+
+
+def commands_by_section(page: str) -> dict[str, list[str]]:
+    sections = {}
+    for section in re.split(r"^## ", page, flags=re.MULTILINE)[1:]:
+        name = "-".join(re.findall(r"[a-z0-9']+", section.partition("\n")[0].lower()))
+        blocks = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+        sections[name.replace("'", "")] = "".join(blocks).splitlines()
+    return sections
+
+
+def succeeds(command: str, log: Path) -> bool:
+    # So that `python` and `tilewise` are those of this environment.
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    logged = f'{{ printf "\\n$ %s\\n" "$1"; {command}\n}} 2>&1 | tee -a "$0"'
+    shell = ["bash", "-o", "pipefail", "-c", logged, str(log), command]
+    return subprocess.run(shell, cwd=ROOT, env=os.environ | {"PATH": path}).returncode == 0
+
+
+def main() -> int:
+    sections = commands_by_section(PAGE.read_text())
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
+    parser.add_argument("--folder", type=Path, default=ROOT / "build/figures")
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+
+    failed = []
+    for name in arguments.only:
+        log = arguments.folder.resolve() / f"{name}.txt"
+        log.write_text("")
+        failed += [command for command in sections[name] if not succeeds(command, log)]
+    print(f"\nThe output is in {arguments.folder}.")
+    for command in failed:
+        print(f"Failed: {command}")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
