@@ -41,7 +41,7 @@ struct KernelAccount {
 };
 
 // The sequences are unpacked, and all have k_rows keys.
-std::vector<KernelAccount> account_for(const core::AttentionProblem& problem,
+std::vector<KernelAccount> account_for(const core::AttentionProblem& given,
                                        const Hardware& hardware);
 std::vector<KernelAccount> account_for(const core::BackwardProblem& problem,
                                        const Hardware& hardware);

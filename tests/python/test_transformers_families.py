@@ -1,7 +1,7 @@
 """Twelve families of models, with random weights: outputs, gradients and a count of the calls."""
 
-import contextlib
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -72,21 +72,21 @@ def logits_and_gradients(model):
     return logits.detach(), torch.cat(gradients).float()
 
 
-def assert_matches_eager(model, device, layers, implementation, switch=contextlib.nullcontext):
+def assert_matches(model, device, layers, theirs="eager", ours="tilewise", switch=nullcontext):
     def run(implementation, dtype):
         return logits_and_gradients(with_attention(model, implementation, device, dtype))
 
     dtype = torch.float32 if device == "cpu" else torch.float16
     calls = _core.call_count()
-    exact = run("eager", torch.float32)
+    exact = run(theirs, torch.float32)
     with switch():
-        ours = run(implementation, dtype)
+        results = run(ours, dtype)
     assert _core.call_count() == calls + 2 * layers
     allowed = [FLOAT32_AGREEMENT] * 2
     if dtype == torch.float16:
-        errors = map(oracle.relative_error, run("eager", dtype), exact)
+        errors = map(oracle.relative_error, run(theirs, dtype), exact)
         allowed = [oracle.allowed_error(dtype, error) for error in errors]
-    for found, expected, bound in zip(ours, exact, allowed, strict=True):
+    for found, expected, bound in zip(results, exact, allowed, strict=True):
         assert oracle.relative_error(found, expected) <= bound
 
 
@@ -95,13 +95,13 @@ def test_a_family_matches_eager_attention(device, name):
     if name == "gpt_oss" and device != "cpu":
         pytest.skip("in float16, rounding can send a token to other experts")
     settings, layers = FAMILIES[name]
-    assert_matches_eager(build(name, settings), device, layers, "tilewise")
+    assert_matches(build(name, settings), device, layers)
 
 
 @pytest.mark.parametrize("kind", FALCONS)
 def test_falcon(device, kind):
     model = build("falcon", FALCONS[kind])
-    assert_matches_eager(model, device, LAYERS, "sdpa", tilewise.patch_torch)
-    # Older releases of Transformers give no other way.
+    # Older releases of Transformers give no other way, and their eager ALiBi differs from SDPA's.
+    assert_matches(model, device, LAYERS, "sdpa", "sdpa", tilewise.patch_torch)
     if hasattr(sys.modules[type(model).__module__], "ALL_ATTENTION_FUNCTIONS"):
-        assert_matches_eager(model, device, LAYERS, "tilewise")
+        assert_matches(model, device, LAYERS)
