@@ -99,11 +99,12 @@ class MirroredCache:
 
     def run(self, sequences, chunks, **options):
         """Appends, and checks every layer's attention."""
-        step = self.append(sequences, chunks)
+        step, calls = self.append(sequences, chunks), []
         for layer in range(LAYERS):
             q, k, v = self.new_rows(layer, sequences, chunks)
             out, lse = step.attention(layer, q, k, v, return_lse=True, **options)
-            self.expectation(layer, sequences, chunks, q, **options).check(out, lse)
+            calls.append((out, lse, self.expectation(layer, sequences, chunks, q, **options)))
+        oracle.check_together(calls)
         return step
 
     def assert_contents(self, sequence):

@@ -152,14 +152,22 @@ ENOUGH_ROWS = 64
 
 def check_enough_rows(draw):
     """`draw` makes one call on new values, and returns (out, lse, Expectation)."""
-    outs, lses, rows = [], [], 0
+    calls, rows = [], 0
     while rows < ENOUGH_ROWS:
-        out, lse, expected = draw()
+        calls.append(draw())
+        exact = calls[-1][2].out
+        # A row that sees no key adds no evidence, and some cases have no other rows.
+        rows += max(exact.any(dim=-1).sum().item(), 8 * (not exact.any()))
+    check_together(calls)
+
+
+def check_together(calls):
+    """The rule, on the joined results of calls of one shape. Each is (out, lse, Expectation)."""
+    outs, lses = [], []
+    for out, lse, expected in calls:
         assert out.dtype == expected.standard_out.dtype
         assert not out[(expected.lse == -math.inf).mT].any()
         outs.append((out, expected.out, expected.standard_out))
         lses.append((lse, expected.lse, expected.standard_lse))
-        # A row that sees no key adds no evidence, and some cases have no other rows.
-        rows += max(expected.out.any(dim=-1).sum().item(), 8 * (not expected.out.any()))
     assert_within_rule(*map(torch.stack, zip(*outs, strict=True)))
     assert_lse_within_rule(*map(torch.stack, zip(*lses, strict=True)))

@@ -66,7 +66,7 @@ def test_only_what_is_asked_for_is_computed(monkeypatch, name):
     extras = {"bias": cpu.normal(4, 4), "alibi_slopes": cpu.normal(1), "sinks": cpu.normal(1)}
     arguments = named(cpu.qkv(4, 4), **extras)
     gradients(arguments, random_d_out(cpu, arguments), wanted=[name])
-    present = {field for field, tensor in given[0]._asdict().items() if tensor is not None}
+    present = {field for field, tensor in given[0]._asdict().items() if torch.is_tensor(tensor)}
     assert present == {"d_out", f"d{name}" if name in "qkv" else f"d_{name}"}
 
 

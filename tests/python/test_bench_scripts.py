@@ -38,8 +38,8 @@ def test_first_use_times_calls_that_reach_the_kernel():
     functions = load_script("bench/first_use.py")
     before = tilewise._core.call_count()
     seconds = functions["eager_seconds"](torch.device("cpu"))
-    assert list(seconds) == ["tilewise", "PyTorch's SDPA"]
-    expected = functions["EAGER_CALLS"] * (1 + functions["EAGER_ROUNDS"])
+    assert list(seconds) == ["tilewise.attention", "flash_attn_func", "PyTorch's SDPA"]
+    expected = 2 * functions["EAGER_CALLS"] * (1 + functions["EAGER_ROUNDS"])
     assert tilewise._core.call_count() - before == expected
 
 

@@ -152,7 +152,7 @@ def test_precompile_refuses_a_cache_that_it_cannot_write(tmp_path):
         ("--arch sm_35", "sm_35"),
         ("--arch sm_90 --dtype float64", "--dtype is 'float64'"),
         ("--arch sm_90 --dim 64,big", "--dim is 'big'"),
-        ("--arch sm_90 --dim 64:", "--dim is ''"),
+        ("--arch sm_90 --dim 64:", "--dim is '64:'"),
         ("--arch sm_90 --dim 576:512", "above 512 need --page-size"),
         ("--arch sm_90 --dim 640:512 --page-size 16", "640"),
         ("--arch sm_90 --page-size 0", "--page-size is '0'"),

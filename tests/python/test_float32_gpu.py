@@ -213,8 +213,11 @@ def test_every_way_of_allowing_tf32_is_seen():
         from torch._subclasses import FakeTensorMode
         from tilewise import _torch_compile, _torch_operators
 
+        arguments = torch.ops.tilewise.attention.default._schema.arguments
+        place = [argument.name for argument in arguments].index("allow_tf32")
+
         def reaches_operator(device="cuda", dtype=torch.float32):
-            _torch_operators.attention = lambda *call: (call[-1], None, None)
+            _torch_operators.attention = lambda *call: (call[place], None, None)
             with FakeTensorMode():
                 x = torch.empty(1, 2, 1, 8, device=device, dtype=dtype)
                 return tilewise.attention(x, x, x)
