@@ -4,8 +4,10 @@ import collections
 import gc
 import mmap
 import random
+import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -219,6 +221,29 @@ def test_an_interrupted_step_loses_nothing(model, failing_step):
     list(engine.stream())
     assert new_tokens(requests) == [eager_greedy(model, each, 8) for each in overlapping_prompts()]
     assert engine.statistics().used_pages == 0
+
+
+def test_ctrl_c_while_tokens_become_text_loses_no_text_and_no_update(model):
+    def decode(tokens, **_):
+        if interrupts:
+            signal.raise_signal(interrupts.pop())
+        return "".join(f"{token} " for token in tokens)
+
+    interrupts = []
+    engine = Engine(model, mock.Mock(transformers.PreTrainedTokenizerBase, decode=decode), pages=40)
+    requests = [engine.submit(tokens(length), max_new_tokens=4) for length in (5, 9)]
+    interrupts.append(signal.SIGINT)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            next(engine.stream())
+    finally:
+        assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    updates = list(engine.stream())
+    for request in requests:
+        text = decode(eager_greedy(model, request.prompt_tokens, 4))
+        assert request.samples[0].text == text
+        assert "".join(update.text for update in updates if update.request is request) == text
 
 
 def test_soak():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewise import _core
-from tilewise._engine import loading, pool, sampling
+from tilewise._engine import interrupts, loading, pool, sampling
 from tilewise._engine.job import Job
 from tilewise._engine.request import (
     Prompt,
@@ -129,17 +129,14 @@ class Engine:
             self._jobs.pop(each).sample.finish_reason = "cancelled"
         return bool(ids)
 
-    @torch.inference_mode()
     def step(self) -> list[Update]:
         """Runs the model once, and returns the new tokens. After an exception it can be retried."""
         self._unstreamed.clear()
-        if not self._jobs:
-            return []
-        try:
-            return self._step()
-        except BaseException:
-            self._requeue()
-            raise
+        if self._jobs:
+            self._step_or_requeue()
+        updates = list(self._unstreamed)
+        self._unstreamed.clear()
+        return updates
 
     def stream(self) -> Iterator[Update]:
         """Steps until every request has finished, those submitted meanwhile too.
@@ -148,7 +145,7 @@ class Engine:
         """
         while self._unstreamed or self._jobs:
             if not self._unstreamed:
-                self._unstreamed.extend(self.step())
+                self._step_or_requeue()
                 continue
             update = self._unstreamed.popleft()
             if update.request.samples[update.sample].finish_reason != "cancelled":
@@ -212,21 +209,29 @@ class Engine:
         job.request._job_ids.append(job_id)
         self._jobs[job_id] = job
 
-    def _step(self) -> list[Update]:
+    @torch.inference_mode()
+    def _step_or_requeue(self) -> None:
+        try:
+            self._step()
+        except BaseException:
+            self._requeue()
+            raise
+
+    def _step(self) -> None:
         sequences, chunks, ready, rows = self._scheduler.plan()
         logits = self._runner.run(sequences, chunks, rows)
         self._scheduler.complete()
         jobs = [self._jobs[each] for each in ready]
         draws = {row: job.draw() for row, job in enumerate(jobs) if job.settings.temperature}
         tokens = sampling.choose(logits, draws).tolist()  # the one wait for the device
-        updates = [job.add(token) for job, token in zip(jobs, tokens, strict=True)]
-        for each, update in zip(ready, updates, strict=True):
-            if update.finish_reason:
-                self._scheduler.remove(each)
-                del self._jobs[each]
-            else:
-                self._scheduler.extend(each, update.token)
-        return updates
+        with interrupts.held_until_the_end():  # or a sample could have a token and not its text
+            for each, job, token in zip(ready, jobs, tokens, strict=True):
+                self._unstreamed.append(update := job.add(token))
+                if update.finish_reason:
+                    self._scheduler.remove(each)
+                    del self._jobs[each]
+                else:
+                    self._scheduler.extend(each, token)
 
     def _requeue(self) -> None:
         """Drops the half-written pages of a step that failed. The samples keep their tokens."""
