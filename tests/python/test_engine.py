@@ -241,9 +241,10 @@ def test_ctrl_c_while_tokens_become_text_loses_no_text_and_no_update(model):
         assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
     updates = list(engine.stream())
     for request in requests:
-        text = decode(eager_greedy(model, request.prompt_tokens, 4))
-        assert request.samples[0].text == text
-        assert "".join(update.text for update in updates if update.request is request) == text
+        expected = eager_greedy(model, request.prompt_tokens, 4)
+        assert request.samples[0].text == decode(expected)
+        own = [(update.token, update.text) for update in updates if update.request is request]
+        assert own == [(token, f"{token} ") for token in expected]
 
 
 def test_soak():
