@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import oracle
+import tilewise
 from vllm_setup import require_vllm
 
 require_vllm()
@@ -16,7 +17,9 @@ from transformers.models.bloom.modeling_bloom import BloomGelu  # noqa: E402
 from transformers.models.llama.modeling_llama import eager_attention_forward  # noqa: E402
 from vllm import LLM, SamplingParams  # noqa: E402
 from vllm.distributed import cleanup_dist_env_and_memory  # noqa: E402
+from vllm.engine.arg_utils import EngineArgs  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
+from vllm.utils.argparse_utils import FlexibleArgumentParser  # noqa: E402
 
 from models import FLOAT32_AGREEMENT  # noqa: E402
 
@@ -216,6 +219,12 @@ def test_speculative_decoding_changes_no_token(tmp_path):
     assert_matches_eager(request, eager)
 
 
+def test_the_command_line_knows_the_name():
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    arguments = EngineArgs.from_cli_args(parser.parse_args(["--attention-backend", "TILEWISE"]))
+    assert getattr(arguments.attention_backend, "name", arguments.attention_backend) == "TILEWISE"
+
+
 def test_an_fp8_cache(tmp_path):
     eager = save_tiny(tmp_path, "llama", **GROUPED)
 
@@ -283,3 +292,19 @@ def test_cross_attention():
         calls = [step["calls"] for step in in_worker(llm, "take_steps")]
     assert_matches_eager(request, lambda tokens: eager(features, decoder_input_ids=tokens))
     assert calls == [2 * eager.config.decoder_layers] * 6
+
+
+def test_batch_invariance_reaches_the_kernel(tmp_path, monkeypatch):
+    """It comes last: vLLM then keeps its own matrix products, which the interpreter runs slowly."""
+    eager, asked = save_tiny(tmp_path, "llama", **GROUPED), set()
+
+    def attend(*arguments, run=tilewise.paged_attention, **options):
+        asked.add(options["batch_invariant"])
+        return run(*arguments, **options)
+
+    monkeypatch.setattr(tilewise, "paged_attention", attend)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with engine(tmp_path) as llm:
+        [request] = generate(llm, [random_tokens(30)])
+    assert asked == {True}
+    assert_matches_eager(request, eager)
