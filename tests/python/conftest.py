@@ -1,6 +1,11 @@
 import math
+import os
 import subprocess
 import sys
+
+# Standard attention's error sets the tolerances, so it must not depend on who made the processor.
+# MKL reads this when PyTorch is imported.
+os.environ["MKL_CBWR"] = "COMPATIBLE"
 
 import pytest
 import torch
