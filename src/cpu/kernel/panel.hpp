@@ -17,8 +17,8 @@ inline constexpr int kPanelRows = (kPanelVectors * kLanes<Scalar>);
 inline constexpr int kLineStep = 4;
 
 inline constexpr int kMaxChains = 16;
-// One chain of 512 products has twice the FP32 rounding error of standard attention.
-inline constexpr int kLongestChain = 256;
+// One chain of 240 products can have twice the FP32 rounding error of standard attention.
+inline constexpr int kLongestChain = 192;
 
 // More than one takes careful_product.hpp's products. With one for each lane, a wide panel's scores
 // have the bits of a narrow one's.
