@@ -53,8 +53,10 @@ def test_the_other_gpu_types(dtype):
 
 
 def test_every_option_at_once(make):
-    options = {"bias": make.normal(70, 150), "mask": make.coin(4, 1, 150), "dropout": 0.1}
-    check_both_passes(make, named(qkv(make), window=(90, 5), **options, **every_feature(make)))
+    heads = 32  # the error of a few slopes' gradient is mostly luck
+    tensors = make.qkv(70, 150, batch=1, heads=heads, kv_heads=2, dim=512, value_dim=512)
+    options = {"bias": make.normal(70, 150), "mask": make.coin(heads, 1, 150), "dropout": 0.1}
+    check_both_passes(make, named(tensors, window=(90, 5), **options, **every_feature(make, heads)))
 
 
 @pytest.mark.sanitizer
