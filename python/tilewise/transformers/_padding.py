@@ -77,27 +77,29 @@ def find(
     if is_self:
         filled = shift + queries  # type: ignore[assignment]
         real_keys = real_keys & (slots[:keys] < filled)
-        wanted = real_keys if only_real_queries else real_keys.cumsum(dim=1) > 0
+    has_begun = real_keys.cumsum(dim=1) > 0
+    if is_self:
+        wanted = real_keys if only_real_queries else has_begun
         wanted_queries = wanted[:, slots[:queries] + shift]
     padding = Padding(real_keys, wanted_queries)
     if not _packing.may_read(real_keys):
         return padding
 
     counts = real_keys.sum(dim=1)
-    starts = (real_keys.cumsum(dim=1) == 0).sum(dim=1)
+    starts = (~has_begun).sum(dim=1)
     late_starts = (real_keys[:, 1:] > real_keys[:, :-1]).sum(dim=1)
     runs = late_starts + real_keys[:, :1].sum(dim=1)
     # Padded queries that are wanted leave a row as irregular as gaps do.
     ends_early = (counts > 0) & (starts + counts < filled)
     is_irregular = (runs > 1) | (ends_early & (is_self and not only_real_queries))
     facts = torch.stack([counts != filled, late_starts > 0, is_irregular]).any(dim=1)
-    is_padded, starts_late, has_gaps = facts.tolist()
+    is_padded, starts_late, any_irregular = facts.tolist()
     if not is_padded:
         return None
     if not starts_late and (not has_diagonal or (isinstance(shift, int) and shift == 0)):
         padding.key_lengths = counts
     # Kernels put the diagonal through the last query and key, so both must lose the same padding.
-    if has_gaps or (not is_self and (has_diagonal or padding.key_lengths is not None)):
+    if any_irregular or (not is_self and (has_diagonal or padding.key_lengths is not None)):
         return padding
 
     ends = starts + counts

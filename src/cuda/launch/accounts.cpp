@@ -60,11 +60,9 @@ struct Walks {
           tiles.rows_are_keys
               ? schedule.walk<Side::Keys>(problem.band, work, tile_rows, tile_columns)
               : schedule.walk<Side::Queries>(problem.band, work, tile_rows, tile_columns);
-      const core::Range full = {std::max(walk.full.begin, walk.tiles.begin),
-                                std::min(walk.full.end, walk.tiles.end)};
-      const int unmasked = std::max(full.end - full.begin, 0);
-      tiles.full += strips * unmasked;
-      tiles.masked += strips * (walk.tiles.size() - unmasked);
+      const core::Range full = walk.within(walk.full).tiles;
+      tiles.full += strips * full.size();
+      tiles.masked += strips * (walk.tiles.size() - full.size());
       tiles.skipped += strips * (tiles.across - walk.tiles.size());
       draw(tile, {walk.tiles, full});
       if (walk.tiles.size() > 0) {
@@ -76,7 +74,7 @@ struct Walks {
         reached = {std::min(reached.begin, span.begin), std::max(reached.end, span.end)};
       }
     }
-    reached_share = 1.0 * std::max(reached.end - reached.begin, 0) / columns;
+    reached_share = 1.0 * reached.size() / columns;
   }
 
   // A line of the map visits what any of its tiles of rows does, and is full where all are.

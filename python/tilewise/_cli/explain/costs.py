@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from ..bench.case import ELEMENT_BYTES
 from ..kernel_calls import Call
 
-_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "float8_e4m3fn": 1}
+_ELEMENT_BYTES = ELEMENT_BYTES | {"float8_e4m3fn": 1}
 # From NVIDIA's data sheets: dense 16-bit TFLOP/s with FP32 sums, and GB/s.
 _TYPICAL_CARDS = {
     80: ("A100 80GB SXM", 312, 2039),
