@@ -14,7 +14,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -40,19 +39,37 @@ def operands(device: torch.device, *shape: int) -> tuple[torch.Tensor, ...]:
     return torch.randn(3, *shape, dtype=torch.bfloat16, device=device).unbind()
 
 
-def first_call_seconds(device: torch.device, dim: int, cache: str) -> float:
+def built_in(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    tilewise.attention(q, k, v, causal=True)
+
+
+def new_variant(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    tilewise.flex_attention(*heads_first, lambda s, b, h, i, j: s.tanh() - 0.01 * (i - j).abs())
+
+
+FIRST_CALLS = [
+    ("with an empty cache", built_in, COMPILE_TARGET_SECONDS),
+    ("from the cache", built_in, CACHED_TARGET_SECONDS),
+    ("of a new variant", new_variant, COMPILE_TARGET_SECONDS),
+]
+
+
+def first_call_seconds(
+    call: Callable[..., None], device: torch.device, dim: int, cache: str
+) -> float:
     os.environ["TILEWISE_CACHE_DIR"] = cache
     q, k, v = operands(device, 1, 1024, 4, dim)
     wait_for(device)
     start = time.perf_counter()
-    tilewise.attention(q, k, v, causal=True)
+    call(q, k, v)
     wait_for(device)
     return time.perf_counter() - start
 
 
-def in_new_process(device: torch.device, dim: int, cache: str) -> float:
+def in_new_process(*arguments: object) -> float:
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(first_call_seconds, device, dim, cache).result()
+        return pool.submit(first_call_seconds, *arguments).result()
 
 
 def eager_seconds(device: torch.device) -> dict[str, float]:
@@ -85,12 +102,11 @@ def main() -> int:
     missed = False
     for dim in positive_integers("--dim", arguments.dim):
         with tempfile.TemporaryDirectory() as cache:
-            for target in (COMPILE_TARGET_SECONDS, CACHED_TARGET_SECONDS):
-                files = sum(path.is_file() for path in Path(cache).rglob("*"))
-                seconds = in_new_process(device, dim, cache)
+            for name, call, target in FIRST_CALLS:
+                seconds = in_new_process(call, device, dim, cache)
                 missed |= seconds > target
                 print(
-                    f"first call, d{dim}, {files} files in the cache: {units.duration(seconds)} "
+                    f"first call, d{dim}, {name}: {units.duration(seconds)} "
                     f"({'over' if seconds > target else 'within'} {units.duration(target)})",
                     flush=True,
                 )
