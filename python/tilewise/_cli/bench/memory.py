@@ -47,11 +47,11 @@ def require(needed: int, device: torch.device) -> None:
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     """The most that `call` adds to the memory in use, its result included; None if unknowable."""
     if device.type == "cuda":
+        # Autograd's thread holds an earlier call's tensors until it has other work.
+        torch.zeros((), device=device, requires_grad=True).neg().backward()  # type: ignore[no-untyped-call]
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         call()
-        # Autograd's thread may free the last call's tensors only after this one has begun.
-        before = min(before, torch.cuda.memory_allocated(device))
         return torch.cuda.max_memory_allocated(device) - before
     try:
         # Freed memory that is still resident would be reused unseen.
