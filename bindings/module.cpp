@@ -4,6 +4,8 @@
 
 #include <tilewise/error.hpp>
 
+#include "core/base.hpp"
+
 namespace {
 
 // Other library errors are std::runtime_error, which nanobind raises as RuntimeError.
@@ -22,6 +24,7 @@ void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_core, module) {
   nanobind::register_exception_translator(translate_error);
   module.attr("__version__") = TILEWISE_VERSION;
+  module.attr("WIDEST_HEAD") = tilewise::core::kMaxHeadDim;
   tilewise::bindings::bind_attention(module);
   tilewise::bindings::bind_paged(module);
   tilewise::bindings::bind_paged_cache(module);

@@ -16,6 +16,7 @@ from tilewise._call import (
 )
 
 __version__: str
+WIDEST_HEAD: Final[int]
 
 def attention(
     library: ArrayLibrary, inputs: Inputs, options: Options, wants_lse: bool, wants_state: bool, /

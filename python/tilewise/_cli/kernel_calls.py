@@ -15,7 +15,6 @@ _UNPAGED_FEATURES = ("bias", "mask", "block_mask", "dropout", "quantize")
 _PAGED_FEATURES = ("float8", "tree_mask", "latent")
 FEATURES = ("softcap", "alibi", "sinks", "tf32", *_UNPAGED_FEATURES, *_PAGED_FEATURES)
 
-_WIDEST_UNPAGED = 512
 _WIDEST_IN_FP8 = 256
 
 
@@ -44,8 +43,8 @@ class Call:
             f"FP8 takes head dimensions up to {_WIDEST_IN_FP8}": (
                 in_fp8 and max(self.dims) > _WIDEST_IN_FP8
             ),
-            f"head dimensions above {_WIDEST_UNPAGED} need --page-size": (
-                not paged and max(self.dims) > _WIDEST_UNPAGED
+            f"head dimensions above {_core.WIDEST_HEAD} need --page-size": (
+                not paged and max(self.dims) > _core.WIDEST_HEAD
             ),
             "deterministic needs the backward pass": "deterministic" in used and not self.backward,
             "FP8 has no backward pass": self.backward and in_fp8,

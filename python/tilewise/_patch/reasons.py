@@ -5,6 +5,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from tilewise._core import WIDEST_HEAD
 from tilewise._torch_autograd import is_transformed
 
 WANTS_WEIGHTS = "nn.MultiheadAttention is to return its weights; pass need_weights=False"
@@ -12,7 +13,6 @@ WANTS_WEIGHTS = "nn.MultiheadAttention is to return its weights; pass need_weigh
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _GPU_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _CPU_DTYPES = (*_GPU_DTYPES, torch.float64)
-_WIDEST_HEAD = 512
 _OLDEST_GPU = (8, 0)
 
 
@@ -30,8 +30,8 @@ def reason_to_decline(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> s
         return "query, key and value have different types"
     if q.dtype not in (_GPU_DTYPES if q.is_cuda else _CPU_DTYPES):
         return f"{q.dtype} is not supported on {q.device.type}"
-    if not all(x.ndim > 1 and 0 < x.shape[-1] <= _WIDEST_HEAD for x in (q, v)):
-        return f"a head dimension is not from 1 to {_WIDEST_HEAD}"
+    if not all(x.ndim > 1 and 0 < x.shape[-1] <= WIDEST_HEAD for x in (q, v)):
+        return f"a head dimension is not from 1 to {WIDEST_HEAD}"
     # Both are how programs ask for higher derivatives, which only PyTorch's plain form has.
     if is_transformed():
         return "torch.func or forward-mode differentiation is at work"

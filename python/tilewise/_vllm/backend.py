@@ -7,11 +7,11 @@ from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleOf
 
+from tilewise._core import WIDEST_HEAD
 from tilewise._vllm.attention import ENCODER_TYPES, FLOAT8_CACHES, TilewiseAttention
 from tilewise._vllm.batch import BatchBuilder
 from tilewise._vllm.plugin import NAME
 
-_WIDEST_HEAD = 512
 _SIXTEEN_BIT_CACHES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -39,11 +39,11 @@ class TilewiseBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= _WIDEST_HEAD
+        return head_size <= WIDEST_HEAD
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        return head_size_v <= _WIDEST_HEAD
+        return head_size_v <= WIDEST_HEAD
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
