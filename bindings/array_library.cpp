@@ -4,6 +4,8 @@
 #include <memory>
 #include <string_view>
 
+#include <tilewise/attention.hpp>
+
 namespace tilewise::bindings {
 namespace {
 
@@ -201,7 +203,7 @@ Output ArrayLibrary::new_lse(nb::handle neighbour, const TensorView& out) const 
 
 Output ArrayLibrary::new_state(nb::handle neighbour, const TensorView& out) const {
   nb::list sizes = lse_sizes(out);
-  sizes.append(2);
+  sizes.append(state_columns(out.dtype, out.shape[std::max(out.rank, 1) - 1]));
   return allocate(neighbour, sizes, lse_type(out));
 }
 

@@ -46,8 +46,8 @@ struct AttentionTensors {
   /// new one. One seed drops the same weights on every back end.
   std::optional<TensorView> dropout_seed = {};
 
-  /// Output, needed only by a later backward pass: (batch, heads, queries, 2), of the LSE's type.
-  /// What it holds is private, and valid only for the same release and kind of device.
+  /// Output, needed only by a later backward pass: (batch, heads, queries, `state_columns`), of the
+  /// LSE's type. What it holds is private, and valid only for the same release and kind of device.
   std::optional<TensorView> state = {};
 
   /// Only for Float8E4M3 inputs, which they multiply. Any floating type; `q_scale` broadcasts to
@@ -115,6 +115,10 @@ class AttentionPlan {
   struct State;
   std::shared_ptr<const State> state_;
 };
+
+/// The last size of `AttentionTensors::state`. A state with 2 columns is taken too: it saves about
+/// a byte for each 16-bit output, and leaves several times the error in dQ where scores are peaked.
+[[nodiscard]] std::int64_t state_columns(DType type, std::int64_t value_dim);
 
 [[nodiscard]] inline AttentionPlan plan(const AttentionTensors& tensors,
                                         const AttentionOptions& options = {}) {

@@ -139,6 +139,12 @@ def new_lse(out: Tensor, *trailing: int) -> Tensor:
     return out.new_empty((*batch, heads, queries, *trailing), dtype=dtype)
 
 
+def new_state(out: Tensor, is_kept: bool) -> Tensor:
+    """As wide as the library's `state_columns`, which cannot be given a symbolic size."""
+    guard_words = (out.shape[-1] + 15) // 16 * 4 if out.element_size() == 2 else 0
+    return new_lse(out, 2 + guard_words if is_kept else 0)
+
+
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs, options, (keeps_state,) = unflatten(arguments, 1)
     out, lse, state = _torch.attention(inputs, options, True, keeps_state)
@@ -157,7 +163,7 @@ def _new_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     for name, tensor in zip(Inputs._fields, inputs, strict=True):
         check_device(name, tensor, q)
     out = _torch.new_rows(q, (*q.shape[:-1], v.shape[-1]), options.heads_outermost)
-    return out, new_lse(out), new_lse(out, 2 if keeps_state else 0)
+    return out, new_lse(out), new_state(out, keeps_state)
 
 
 def _as_results(d: Inputs, q: Tensor) -> tuple[Tensor, ...]:

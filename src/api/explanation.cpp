@@ -83,8 +83,9 @@ void explain_dense(const CallSketch& call, Explanation& into) {
       views.make_for("bias", views.output_type(), {1, call.heads, call.queries, call.keys});
   tensors.mask = views.make_for("mask", DType::Bool, {1, 1, call.queries, call.keys});
   tensors.dropout_seed = views.make_for("dropout", DType::Int64, {1});
-  tensors.state =
-      views.make_for("backward", DType::Float32, {call.batch, call.heads, call.queries, 2});
+  tensors.state = views.make_for(
+      "backward", DType::Float32,
+      {call.batch, call.heads, call.queries, state_columns(call.dtype, call.value_dim)});
   options.dropout = views.has("dropout") ? 0.1 : 0;
   options.quantize = views.has("quantize");
 

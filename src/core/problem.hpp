@@ -4,6 +4,7 @@
 #include "core/band.hpp"
 #include "core/block_map.hpp"
 #include "core/features.hpp"
+#include "core/guard_bits.hpp"
 #include "core/pages.hpp"
 
 namespace tilewise::core {
@@ -21,6 +22,7 @@ struct AttentionProblem {
   // For backward; null when not wanted. A row's RowStatistics with its extra logit included and
   // dropout ignored: the maximum in column 0 and the sum in column 1.
   Strided state;
+  bool has_guard_bits = false;  // in the state's further columns
   Features features;
   Pages pages;
   // Given only when a row's result needs no more of the sequence than its group has in common:

@@ -97,6 +97,11 @@ void check_operands(const AttentionTensors& tensors, const Sizes& sizes) {
   }
 }
 
+bool has_guard_bits(const AttentionTensors& tensors) {
+  return tensors.state && tensors.state->rank > 0 && tensors.state->rank <= TensorView::kMaxRank &&
+         tensors.state->shape[tensors.state->rank - 1] != core::kStatisticsWords;
+}
+
 void check_outputs(const AttentionTensors& tensors, const Sizes& sizes) {
   const std::array out_shape = {sizes.batch, sizes.queries, sizes.heads, sizes.value_dim};
   const Argument out("out", tensors.out, tensors.q.device);
@@ -114,10 +119,14 @@ void check_outputs(const AttentionTensors& tensors, const Sizes& sizes) {
         .is_writable();
   }
   if (tensors.state) {
-    const std::array state_shape = {sizes.batch, sizes.heads, sizes.queries, std::int64_t{2}};
+    const std::int64_t columns =
+        has_guard_bits(tensors)
+            ? core::state_words(static_cast<core::Element>(tensors.out.dtype), sizes.value_dim)
+            : core::kStatisticsWords;
+    const std::array state_shape = {sizes.batch, sizes.heads, sizes.queries, columns};
     Argument("state", *tensors.state, tensors.q.device)
         .has_type({lse_type(tensors.q.dtype)})
-        .has_shape({state_shape, "heads, queries, 2", sizes.packed})
+        .has_shape({state_shape, "heads, queries, state_columns or 2", sizes.packed})
         .is_writable();
   }
 }
@@ -342,6 +351,7 @@ core::AttentionProblem lower(const AttentionTensors& tensors, const AttentionOpt
           .out = rows_then_heads(tensors.out),
           .lse = tensors.lse ? heads_then_rows(*tensors.lse) : core::Strided{},
           .state = tensors.state ? score_shaped(*tensors.state) : core::Strided{},
+          .has_guard_bits = has_guard_bits(tensors),
           .features = features_of(tensors, options),
           .pages = {},
           .shared_prefixes = {},

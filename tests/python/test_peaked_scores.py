@@ -35,9 +35,8 @@ def activations(tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=paths.name_of)
 def test_each_layer_meets_the_rule(activations, device, dtype):
-    tokens = slice(None if device == "cuda" else 384)
     for layer in range(activations[0].shape[2]):
-        qkv = [tensor[:, tokens, [layer]].to(device, dtype) for tensor in activations]
+        qkv = [tensor[:, :, [layer]].to(device, dtype) for tensor in activations]
         arguments = named(qkv, causal=True)
         d_out = Maker(device, dtype, seed=layer).normal(*qkv[0].shape)
         expectation = gradient_oracle.Expectation(arguments, d_out)

@@ -10,7 +10,7 @@ from torch._library.custom_ops import CustomOpDef
 from tilewise import _torch, _torch_vmap
 from tilewise._flex import native
 from tilewise._flex.native import OWN_TENSORS, Call, Settings
-from tilewise._torch_operators import check_device, new_lse
+from tilewise._torch_operators import check_device, new_lse, new_state
 
 _CALL = (
     "Tensor q, Tensor k, Tensor v, Tensor? listed_blocks, Tensor? full_blocks, Tensor[] captured, "
@@ -45,7 +45,7 @@ def _new_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     check_device("value", call.v, call.q)
     shape = (*call.q.shape[:-1], call.v.shape[-1])
     out = _torch.new_rows(call.q, shape, call.settings.heads_outermost)
-    return out, new_lse(out), new_lse(out, 2 if _has_state(call) else 0)
+    return out, new_lse(out), new_state(out, _has_state(call))
 
 
 def _backward(*arguments: Any) -> list[Tensor]:

@@ -143,7 +143,7 @@ class _JointAttention:
 
     def add(self, rows: slice, out: Tensor, state: Tensor) -> None:
         old_max, old_sum = self._state[:, :, rows].unbind(-1)
-        own_max, own_sum = state.unbind(-1)
+        own_max, own_sum = state[..., 0], state[..., 1]
         joint_max = torch.maximum(old_max, own_max)
         decay, weight = (old_max - joint_max).exp_(), (own_max - joint_max).exp_().mul_(own_sum)
         self._weighted[:, rows].mul_(_by_row(decay)).addcmul_(out, _by_row(weight))

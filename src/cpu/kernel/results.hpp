@@ -1,6 +1,7 @@
 // From unnormalised rows to the caller's output and LSE.
 #pragma once
 
+#include "cpu/kernel/guard_bits.hpp"
 #include "cpu/kernel/variant.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
@@ -26,6 +27,9 @@ class RowSum {
     }
     write_row(sum_, columns_, tensor, index);
   }
+
+  // Once it has been written.
+  [[nodiscard]] const Scalar* unrounded() const { return sum_; }
 
  private:
   alignas(kCacheLine) Scalar sum_[core::kMaxHeadDim];
@@ -104,6 +108,11 @@ class Results {
     if (const core::Strided& state = problem.state; state.data != nullptr) {
       write_element(total.max, state, place.index_in(state, 0));
       write_element(total.sum, state, place.index_in(state, 1));
+      if constexpr (std::is_same_v<Scalar, float>) {
+        if (problem.has_guard_bits) {
+          write_guard_bits(output.unrounded(), problem, place.index_in(state));
+        }
+      }
     }
   }
 

@@ -42,6 +42,13 @@ TILEWISE_INLINE void write_rows(const ForwardParameters& parameters, const Work&
     } else if (slot == Part::kFinal) {
       write_whole_row<C.out_type, Variant, C.output == OutputPath::Vectors, C.scratch_bytes()>(
           parameters.problem, rows, half, statistics[half], output, scratch, first_column);
+      if constexpr (core::size_of(C.type) == 2 && !C.paged) {
+        if (parameters.problem.has_guard_bits) {
+          guard_row(parameters.problem, place_of(rows, half))
+              .store<C.type>(output, half, first_column,
+                             rows.exists[half] ? parameters.problem.value_dim : 0);
+        }
+      }
     } else {
       write_partial_row(parameters.partials, parameters.problem.heads,
                         slot - work.first_row / parameters.schedule.pack, rows, half,

@@ -34,15 +34,16 @@ TILEWISE_INLINE core::RowStatistics<Math> join_statistics(int parts,
   return joint;
 }
 
-// The factor comes last, so that it is rounded once and not for each part.
-template <Element kType, class WeightOf, class StatisticsOf, class ValueOf>
-TILEWISE_INLINE void write_joined(const WeightOf& weight_of, float factor, int parts, int columns,
-                                  const StatisticsOf& statistics_of, const ValueOf& value_of,
-                                  const core::Strided& out, const RowPlace& place) {
+// Calls take(column, sum), also for some columns past the last, whose sums are 0.
+template <class WeightOf, class StatisticsOf, class ValueOf, class Take>
+TILEWISE_INLINE void join_values(const WeightOf& weight_of, int parts, int columns,
+                                 const StatisticsOf& statistics_of, const ValueOf& value_of,
+                                 const Take& take) {
   using Scalar = decltype(weight_of(0));
   constexpr int kPerLane = 8;
 #pragma unroll 1
-  for (int first = ptx::lane(); first < columns; first += kPerLane * ptx::kWarpThreads) {
+  for (int first = ptx::lane(); first - ptx::lane() < columns;
+       first += kPerLane * ptx::kWarpThreads) {
     Scalar sums[kPerLane] = {};
 #pragma unroll 4
     for (int part = 0; part < parts; ++part) {
@@ -57,12 +58,16 @@ TILEWISE_INLINE void write_joined(const WeightOf& weight_of, float factor, int p
     }
 #pragma unroll
     for (int slot = 0; slot < kPerLane; ++slot) {
-      const int column = first + slot * ptx::kWarpThreads;
-      if (column < columns) {
-        *out.at<tile::Stored<kType>>(place.batch, place.head, place.row, column) =
-            tile::narrow<kType>(sums[slot] * factor);
-      }
+      take(first + slot * ptx::kWarpThreads, sums[slot]);
     }
+  }
+}
+
+template <Element kType, class Scalar>
+TILEWISE_INLINE void write_column(const core::Strided& out, const RowPlace& at, int column,
+                                  int columns, Scalar value) {
+  if (column < columns) {
+    *out.at<tile::Stored<kType>>(at.batch, at.head, at.row, column) = tile::narrow<kType>(value);
   }
 }
 
@@ -86,8 +91,16 @@ TILEWISE_INLINE void combine_splits(const CombineParameters& parameters) {
     const int sequence = Variant::kHasParts ? problem.batch.sequence_of(place.batch, place.row) : 0;
     const float factor = Variant::complete(problem.features, sequence, place.head, joint);
     const auto weight_of = [&](float max) { return tile::Math::exp(max - joint_max); };
-    write_joined<kType>(weight_of, factor, parameters.splits, problem.value_dim, statistics_of,
-                        value_of, problem.out, place);
+    const int guarded =
+        problem.has_guard_bits ? core::round_up(problem.value_dim, core::kGuardGroupColumns) : 0;
+    // The factor comes last, so that it is rounded once and not for each part.
+    join_values(weight_of, parameters.splits, problem.value_dim, statistics_of, value_of,
+                [&](int column, float sum) {
+                  write_column<kType>(problem.out, place, column, problem.value_dim, sum * factor);
+                  if (core::size_of(kType) == 2 && column < guarded) {
+                    guard_row(problem, place).store<kType>(column, sum * factor);
+                  }
+                });
     if (ptx::lane() == 0) {
       write_statistics(problem, place, joint);
     }
@@ -112,8 +125,10 @@ TILEWISE_INLINE void merge_parts(const MergeParameters<kCapacity>& parameters) {
     };
     const Statistics joint = join_statistics<Math>(parameters.count, statistics_of);
     const auto weight_of = [&](Scalar max) { return joint.weight(max); };
-    write_joined<kType>(weight_of, 1, parameters.count, problem.value_dim, statistics_of, value_of,
-                        problem.result.out, place);
+    join_values(weight_of, parameters.count, problem.value_dim, statistics_of, value_of,
+                [&](int column, Scalar sum) {
+                  write_column<kType>(problem.result.out, place, column, problem.value_dim, sum);
+                });
     if (ptx::lane() == 0) {
       *problem.result.lse.at<Scalar>(place.batch, place.head, place.row) = joint.lse();
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/kernels/backward_parameters.hpp"
+#include "cuda/kernels/statistics.cuh"
 #include "cuda/tile/slices.cuh"
 #include "cuda/tile/softmax.cuh"
 #include "cuda/tile/store.cuh"
@@ -13,34 +14,51 @@ using core::i64;
 
 inline constexpr int kLanesPerQuery = 8;
 
-// This lane's share of sum(a * b) over one row.
-template <Element kType, bool kVectors, int kColumns>
-TILEWISE_INLINE float partial_dot(const tile::Stored<kType>* a, i64 a_stride,
-                                  const tile::Stored<kType>* b, i64 b_stride, int columns) {
+// One element, or 16 aligned bytes of them; zeros if they do not exist.
+template <Element kType, int kWidth>
+TILEWISE_INLINE void load_columns(float (&values)[kWidth], const core::Strided& tensor,
+                                  const RowPlace& at, int column, bool exists) {
+  const auto* row = tensor.at<tile::Stored<kType>>(at.batch, at.head, at.row);
+  if constexpr (kWidth == 1) {
+    values[0] = exists ? tile::widen<kType>(row[column * tensor.column_stride]) : 0;
+  } else {
+    const uint4 four = exists ? __ldg(reinterpret_cast<const uint4*>(row + column)) : uint4{};
+    const core::u32 words[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int index = 0; index < kWidth; ++index) {
+      if constexpr (kType == Element::Float32) {
+        values[index] = __uint_as_float(words[index]);
+      } else {
+        values[index] = tile::widen_half_of<kType>(words[index / 2], index % 2);
+      }
+    }
+  }
+}
+
+// This lane's share of sum(dO * O) over one row.
+template <Element kType, bool kVectors, int kColumns, bool kGuarded>
+TILEWISE_INLINE float partial_dot(const core::BackwardProblem& problem, const RowPlace& at,
+                                  int columns) {
   constexpr int kWidth = kVectors ? 16 / core::size_of(kType) : 1;
+  const core::Strided& out = problem.forward.out;
+  const tile::GuardRow guards = guard_row(problem.forward, at);
   float sum = 0;
 #pragma unroll 8
   for (int pass = 0; pass < kColumns; pass += kLanesPerQuery * kWidth) {
     const int column = pass + ptx::lane() % kLanesPerQuery * kWidth;
-    if constexpr (kVectors) {
-      const uint4 zeros = {};
-      const uint4 x = column < columns ? __ldg(reinterpret_cast<const uint4*>(a + column)) : zeros;
-      const uint4 y = column < columns ? __ldg(reinterpret_cast<const uint4*>(b + column)) : zeros;
-      const core::u32 words[4][2] = {{x.x, y.x}, {x.y, y.y}, {x.z, y.z}, {x.w, y.w}};
+    const bool exists = column < columns;
+    float outputs[kWidth];
+    float gradients[kWidth];
+    load_columns<kType>(outputs, out, at, column, exists);
+    load_columns<kType>(gradients, problem.d_out, at, column, exists);
+    const core::u64 bytes = kGuarded && exists ? guards.load<kWidth>(column) : 0;
 #pragma unroll
-      for (int index = 0; index < kWidth; ++index) {
-        const auto element = [&](int side) {
-          if constexpr (kType == Element::Float32) {
-            return __uint_as_float(words[index][side]);
-          } else {
-            return tile::widen_half_of<kType>(words[index / 2][side], index % 2);
-          }
-        };
-        sum = fmaf(element(0), element(1), sum);
+    for (int index = 0; index < kWidth; ++index) {
+      if constexpr (kGuarded) {
+        outputs[index] = __uint_as_float(core::with_guard_bits(
+            __float_as_uint(outputs[index]), static_cast<core::u32>(bytes >> 8 * index), kType));
       }
-    } else if (column < columns) {
-      sum = fmaf(tile::widen<kType>(a[column * a_stride]), tile::widen<kType>(b[column * b_stride]),
-                 sum);
+      sum = fmaf(outputs[index], gradients[index], sum);
     }
   }
   return sum;
@@ -86,10 +104,9 @@ TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const
   }
 }
 
-template <Element kType, bool kVectors, int kValueDim>
+template <Element kType, bool kVectors, int kMostRows, int kValueDim, bool kGuarded>
 TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
   const core::AttentionProblem& problem = parameters.problem.forward;
-  const core::Strided& d_out = parameters.problem.d_out;
   const QueryTiles& tiles = parameters.tiles;
   const int thread = static_cast<int>(threadIdx.x);
   ptx::allow_next_kernel();
@@ -106,17 +123,15 @@ TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
 
   // All loads are started before any is used. Lane `pass` of each query's eight keeps its sum.
   constexpr int kQueriesPerPass = kQueryTileThreads / kLanesPerQuery;
-  constexpr int kPasses = 128 / kQueriesPerPass;
+  constexpr int kPasses = kMostRows / kQueriesPerPass;
   float sums[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     const int place = pass * kQueriesPerPass + thread / kLanesPerQuery;
     const int row = work.sequence.q_start + work.first_row + place;
     const bool exists = place < tiles.rows && work.first_row + place < work.rows;
-    sums[pass] = partial_dot<kType, kVectors, kValueDim>(
-        problem.out.at<tile::Stored<kType>>(work.batch, work.head, row), problem.out.column_stride,
-        d_out.at<tile::Stored<kType>>(work.batch, work.head, row), d_out.column_stride,
-        exists ? problem.value_dim : 0);
+    sums[pass] = partial_dot<kType, kVectors, kValueDim, kGuarded>(
+        parameters.problem, {work.batch, work.head, row}, exists ? problem.value_dim : 0);
   }
 #pragma unroll 1
   for (int slice = thread / 32; slice < tiles.slices; slice += kQueryTileWarps) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/kernels/rows.cuh"
+#include "cuda/tile/guard_bits.cuh"
 #include "cuda/tile/variant.cuh"
 
 namespace tilewise::kernels {
@@ -15,6 +16,11 @@ TILEWISE_INLINE void write_statistics(const core::AttentionProblem& problem, con
     *problem.state.at<float>(at.batch, at.head, at.row, 0) = statistics.max;
     *problem.state.at<float>(at.batch, at.head, at.row, 1) = statistics.sum;
   }
+}
+
+TILEWISE_INLINE tile::GuardRow guard_row(const core::AttentionProblem& problem,
+                                         const RowPlace& at) {
+  return {problem.state, problem.state.at<core::u32>(at.batch, at.head, at.row)};
 }
 
 }  // namespace tilewise::kernels

@@ -140,6 +140,13 @@ double sums_row_bytes(const Problem& problem) {
   return core::round_up(problem.head_dim, tile::kPanelColumns) * kFloatBytes;
 }
 
+double state_row_bytes(const Problem& problem) {
+  const core::i64 words = problem.has_guard_bits
+                              ? core::state_words(problem.out.type, problem.value_dim)
+                              : core::kStatisticsWords;
+  return problem.state.data != nullptr ? static_cast<double>(words) * kFloatBytes : 0;
+}
+
 double partial_row_bytes(const Problem& problem) { return (problem.value_dim + 2) * kFloatBytes; }
 
 // How a forward kernel cuts rows' keys into parts that are joined later.
@@ -160,8 +167,7 @@ KernelAccount attending(const Problem& problem, const Walks& walks, int depth, c
                            .tiles = walks.tiles};
   const double loaded_row = sizes.k_row + (loads_values ? sizes.v_row : 0);
   const double kv_row = sizes.k_row + (problem.values_lie_in_keys() ? 0 : sizes.v_row);
-  const double state_row = problem.state.data != nullptr ? 2 * kFloatBytes : 0;
-  const double results = cuts.whole_rows * (sizes.out_row + state_row) +
+  const double results = cuts.whole_rows * (sizes.out_row + state_row_bytes(problem)) +
                          cuts.partial_rows * partial_row_bytes(problem);
   add_bytes(account, (cuts.whole_rows + cuts.partial_rows) * sizes.q_row,
             sizes.queries * sizes.q_row);
@@ -291,7 +297,7 @@ Accounts account_for(const core::BackwardProblem& problem, const Hardware& hardw
       choose_backward(problem, hardware, problem::Overrides::from_environment());
   const Sizes sizes(forward);
   const double sums = choice.dq_slices > 0 ? sums_row_bytes(forward) : 0;
-  const double statistics = (2 + int{kernels::kQueryArrays}) * kFloatBytes;
+  const double statistics = state_row_bytes(forward) + int{kernels::kQueryArrays} * kFloatBytes;
 
   Accounts accounts;
   std::vector<Side> sides;
@@ -300,8 +306,7 @@ Accounts account_for(const core::BackwardProblem& problem, const Hardware& hardw
     sides.push_back(pass.kernel.shape().side());
   }
   add_listing(accounts, forward, sides);
-  accounts.push_back(streaming(prepare_queries_entry(forward, choice.reads_vectors),
-                               "sums each row of dO * O",
+  accounts.push_back(streaming(prepare_queries_entry(forward, choice), "sums each row of dO * O",
                                sizes.queries * (2 * sizes.out_row + statistics + sums)));
   for (const BackwardPass& pass : choice.passes) {
     accounts.push_back(differentiating(forward, pass));

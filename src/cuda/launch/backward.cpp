@@ -20,8 +20,8 @@ constexpr std::size_t kLineBytes = 128;
 std::uint64_t addresses_of(const core::BackwardProblem& problem) {
   const core::AttentionProblem& forward = problem.forward;
   return address_signature(
-      {&forward.q, &forward.k, &forward.v, &forward.out, &problem.d_out, &problem.dq, &problem.dk,
-       &problem.dv, &problem.d_features.of<core::Bias>()},
+      {&forward.q, &forward.k, &forward.v, &forward.out, &forward.state, &problem.d_out,
+       &problem.dq, &problem.dk, &problem.dv, &problem.d_features.of<core::Bias>()},
       forward.features);
 }
 
@@ -72,8 +72,7 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
   state->choice =
       choose_backward(problem, hardware_of(gpu), problem::Overrides::from_environment());
   const BackwardChoice& choice = state->choice;
-  state->prepare =
-      &loaded_kernel(gpu, prepare_queries_entry(problem.forward, choice.reads_vectors));
+  state->prepare = &loaded_kernel(gpu, prepare_queries_entry(problem.forward, choice));
   for (const BackwardPass& pass : choice.passes) {
     state->passes.push_back(&loaded_kernel(gpu, pass.kernel));
   }

@@ -45,7 +45,9 @@ class Planner {
     };
     const bool gathers = forced.flag("gather", false);
     choice_.reads_vectors = !gathers && in_vectors(forward_.out, forward_.value_dim) &&
-                            in_vectors(problem.d_out, forward_.value_dim);
+                            in_vectors(problem.d_out, forward_.value_dim) &&
+                            (!forward_.has_guard_bits || (forward_.state.column_stride == 1 &&
+                                                          row_alignment(forward_.state) >= 8));
     choice_.stores_vectors = !gathers && in_vectors(problem.dq, forward_.head_dim) &&
                              in_vectors(problem.dk, forward_.head_dim) &&
                              in_vectors(problem.dv, forward_.value_dim);

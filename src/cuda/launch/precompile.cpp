@@ -170,7 +170,10 @@ void add_backward(const core::AttentionProblem& forward, const Hardware& hardwar
     const BackwardChoice choice = choose_backward(
         {forward, forward.out, {}, forward.q, forward.k, forward.v, {}, deterministic}, hardware,
         forced);
-    add(prepare_queries_entry(forward, choice.reads_vectors));
+    add(prepare_queries_entry(forward, choice));
+    core::AttentionProblem guarded = forward;
+    guarded.has_guard_bits = core::size_of(forward.out.type) == 2;
+    add(prepare_queries_entry(guarded, choice));
     for (const BackwardPass& pass : choice.passes) {
       add(pass.kernel);
       if (is_listed(forward)) {

@@ -364,15 +364,19 @@ Entry merge_backward_entry(core::Element type) {
           join("merge_backward<", type, ", ", math_for(type), ">")};
 }
 
-Entry prepare_queries_entry(const core::AttentionProblem& problem, bool reads_vectors) {
+Entry prepare_queries_entry(const core::AttentionProblem& problem, const BackwardChoice& choice) {
+  const bool reads_vectors = choice.reads_vectors;
+  const int rows = core::round_up(choice.query_tile_rows, 64);
   const int value_dim = core::round_up(problem.value_dim, 64);
-  return {join("tilewise_prepare_", word_for(problem.q.type), "_v", value_dim,
-               when(problem.allows_tf32, "_tf32"), when(!reads_vectors, "_gather")),
+  return {join("tilewise_prepare_", word_for(problem.q.type), "_", rows, "x", value_dim,
+               when(problem.allows_tf32, "_tf32"), when(!reads_vectors, "_gather"),
+               when(problem.has_guard_bits, "_guarded")),
           "query_tiles.cuh",
           kernels::kQueryTileThreads,
           "QueryTileParameters",
           sizeof(kernels::QueryTileParameters),
-          join("prepare_queries<", problem.q.type, ", ", reads_vectors, ", ", value_dim, ">"),
+          join("prepare_queries<", problem.q.type, ", ", reads_vectors, ", ", rows, ", ", value_dim,
+               ", ", problem.has_guard_bits, ">"),
           needs_full_precision(problem)};
 }
 

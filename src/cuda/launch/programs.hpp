@@ -34,7 +34,7 @@ Entry combine_entry(const ForwardKernel& forward);
 Entry join_entry(const core::AttentionProblem& problem);
 Entry merge_entry(core::Element type, int capacity);
 Entry merge_backward_entry(core::Element type);
-Entry prepare_queries_entry(const core::AttentionProblem& problem, bool reads_vectors);
+Entry prepare_queries_entry(const core::AttentionProblem& problem, const BackwardChoice& choice);
 Entry finish_dq_entry(core::Element type, bool stores_vectors);
 Entry quantize_entry(const kernels::QuantizeConfig& config);
 Entry summarize_mask_entry();

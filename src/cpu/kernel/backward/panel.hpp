@@ -3,6 +3,7 @@
 
 #include "cpu/kernel/backward/layout.hpp"
 #include "cpu/kernel/backward/variant.hpp"
+#include "cpu/kernel/guard_bits.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
@@ -61,6 +62,7 @@ class PanelBackward {
     } else {
       layout_.dot_outputs(seeing_rows(state, forward_.out, forward_.value_dim, rows), state.d_out,
                           state.panel.chains, state.weighted_sum);
+      add_guard_bits(state);
       complete_delta(state);
     }
   }
@@ -154,6 +156,27 @@ class PanelBackward {
     return load_as<Scalar>(address_of(tensor, index_of(tensor, place, column)));
   }
 
+  void add_guard_bits(State& state) const {
+    if constexpr (std::is_same_v<Scalar, float>) {
+      for (int row = 0; forward_.has_guard_bits && row < state.panel.rows; ++row) {
+        if (!state.softmax.is_blind(row)) {
+          const RowPlace place = state.panel.places[row];
+          float outputs[core::kMaxHeadDim];
+          float d_out[core::kMaxHeadDim];
+          read_value_row(forward_.out, place, outputs);
+          read_value_row(problem_.d_out, place, d_out);
+          state.weighted_sum[row] +=
+              lost_from_dot(outputs, d_out, forward_, index_of(forward_.state, place));
+        }
+      }
+    }
+  }
+
+  void read_value_row(const core::Strided& tensor, RowPlace place, Scalar* to) const {
+    const Address address = address_of(tensor, index_of(tensor, place));
+    read_rows({tensor, &address, 1, forward_.value_dim}, to, 0);
+  }
+
   void load_statistics(State& state) const {
     for (int row = 0; row < state.panel.width; ++row) {
       const RowPlace place = state.panel.places[row];
@@ -203,7 +226,7 @@ class PanelBackward {
   }
 
   // Where a few keys have most of the weight, dP - delta keeps little but dP's rounding errors,
-  // unless delta is summed from that very dP. Narrower types lose more than that anyway.
+  // unless delta is summed from that very dP. Narrower types have guard bits.
   [[nodiscard]] bool is_peaked(const State& state) const {
     constexpr Scalar kPeakWeight = 0.25;
     bool found = false;
