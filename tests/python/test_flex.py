@@ -131,12 +131,13 @@ def test_a_block_mask_serves_inference_mode_and_then_training(is_made_inside):
     assert not dv[:, :, 128:].any()
 
 
-def test_indices_wrap_once_and_are_then_clamped(make):
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64], ids=str)
+def test_indices_wrap_once_and_are_then_clamped(make, index_type):
     memory = torch.full((300,), math.nan, device=make.device)
     memory[100:200] = make.normal(100, dtype=torch.float32)
     q, k, v = heads_first(make, 64, 400)
-    places = make.integers(range(-200, 200), torch.int64)
-    places[::4] <<= 40
+    places = make.integers(range(-200, 200), index_type)
+    places[::4] <<= torch.iinfo(index_type).bits - 9
     inside = torch.where(places < 0, places + 100, places).clamp(0, 99)
 
     def run(indices):
