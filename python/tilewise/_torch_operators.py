@@ -25,9 +25,9 @@ _CALL_LENGTH = _CALL.count(",") + 1
 _DEFAULTED = (
     "Tensor? q_scale=None, Tensor? k_scale=None, Tensor? v_scale=None, "
     "bool quantize=False, bool allow_tf32=False, Tensor? block_mask=None, "
-    f"int block_queries={BLOCK_SIZE}, int block_keys={BLOCK_SIZE}"
+    f"int block_queries={BLOCK_SIZE}, int block_keys={BLOCK_SIZE}, bool guard_bits=False"
 )
-_DEFAULTS = (None, None, None, False, False, None, BLOCK_SIZE, BLOCK_SIZE)
+_DEFAULTS = (None, None, None, False, False, None, BLOCK_SIZE, BLOCK_SIZE, False)
 _WIDEST_WINDOW = 2**62
 
 
@@ -45,6 +45,7 @@ def flatten(inputs: Inputs, options: Options, *own: Any) -> tuple[Any, ...]:
         allow_tf32,
         inputs.block_mask,
         *_block_sides(block_size),
+        True,
     )
 
 
@@ -104,10 +105,14 @@ def _block_sides(size: Any) -> tuple[int, int]:
         ) from None
 
 
+def _defaulted(arguments: Sequence[Any], own_count: int) -> tuple[Any, ...]:
+    given = arguments[_CALL_LENGTH + own_count :]
+    return tuple(given) + _DEFAULTS[len(given) :]
+
+
 def unflatten(arguments: Sequence[Any], own_count: int) -> tuple[Inputs, Options, Sequence[Any]]:
     causal, scale, left, right, *rest = arguments[_CALL_TENSORS:_CALL_LENGTH]
-    given = arguments[_CALL_LENGTH + own_count :]
-    *scales, quantize, tf32, block_mask, queries, keys = tuple(given) + _DEFAULTS[len(given) :]
+    *scales, quantize, tf32, block_mask, queries, keys, _ = _defaulted(arguments, own_count)
     return (
         Inputs._make((*arguments[:_CALL_TENSORS], *scales, block_mask, None)),
         Options._make((causal, scale, (left, right), *rest, quantize, tf32, (queries, keys), None)),
@@ -145,10 +150,17 @@ def new_state(out: Tensor, is_kept: bool) -> Tensor:
     return new_lse(out, 2 + guard_words if is_kept else 0)
 
 
+def _as_traced(state: Tensor, arguments: Sequence[Any]) -> Tensor:
+    """A graph that was saved or cached without `guard_bits` expects a state of two columns."""
+    if _defaulted(arguments, 1)[-1]:
+        return state
+    return state[..., :2].clone(memory_format=torch.contiguous_format)
+
+
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs, options, (keeps_state,) = unflatten(arguments, 1)
     out, lse, state = _torch.attention(inputs, options, True, keeps_state)
-    return out, lse, state if keeps_state else new_lse(out, 0)
+    return out, lse, _as_traced(state, arguments) if keeps_state else new_lse(out, 0)
 
 
 def check_device(name: str, tensor: Tensor | None, first: Tensor) -> None:
@@ -163,7 +175,7 @@ def _new_attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     for name, tensor in zip(Inputs._fields, inputs, strict=True):
         check_device(name, tensor, q)
     out = _torch.new_rows(q, (*q.shape[:-1], v.shape[-1]), options.heads_outermost)
-    return out, new_lse(out), new_state(out, keeps_state)
+    return out, new_lse(out), _as_traced(new_state(out, keeps_state), arguments)
 
 
 def _as_results(d: Inputs, q: Tensor) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ import gradient_oracle
 import oracle
 from inputs import Maker
 from paths import name_of
-from tilewise import _torch
+from tilewise import _torch, _torch_operators
 from tilewise._call import Inputs, Options
 from training import named
 
@@ -59,3 +59,12 @@ def test_a_state_of_another_width_is_refused(device, dtype):
     out, _, state = _torch.attention(inputs, Options(), False, True)
     with pytest.raises(ValueError, match=r"state has shape \(2, 2, 130, 17\).*130, 18\)"):
         dq_from(inputs, out, state[..., :-1], d_out)
+
+
+def test_a_graph_from_before_them_gets_two_columns(device, dtype):
+    inputs, _ = offset_inputs(Maker(device, dtype), 64)
+    arguments = _torch_operators.flatten(inputs, Options(), True)
+    whole, narrow = (torch.ops.tilewise.attention(*each)[2] for each in (arguments, arguments[:-1]))
+    assert whole.shape[-1] == 18
+    assert torch.equal(narrow, whole[..., :2])
+    torch.library.opcheck(_torch_operators.attention, arguments[:-1], test_utils="test_faketensor")
