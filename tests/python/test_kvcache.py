@@ -195,7 +195,7 @@ zeros = torch.zeros
         (
             {"cache_batch_idx": torch.tensor([0, 99, 1]), "block_table": None, "cache_seqlens": 5},
             ValueError,
-            r"cache_batch_idx\[1, 0\] is 99",
+            r"cache_batch_idx\[1\] is 99; expected a cache entry",
         ),
         ({"cache_batch_idx": zeros(3).int()}, ValueError, "cache_batch_idx was given with block"),
         ({"cache_batch_idx": [0, 1, 2], "block_table": None}, TypeError, "cache_batch_idx must"),

@@ -80,6 +80,8 @@ def flash_attn_with_kvcache(
         result = runner.paged_attention(inputs, options, return_softmax_lse, None)
     except (TypeError, ValueError) as error:
         names = {} if cache_batch_idx is None else {"block_table": "cache_batch_idx"}
+        if block_table is None:  # Each entry of the cache was taken for one page.
+            names |= {"page": "cache entry", "pages": "entries"}
         _rename(error, _CACHE_NAMES | names)
         raise
     return result if return_softmax_lse else result[0]
@@ -104,6 +106,7 @@ def _append(
 
 def _rename(error: Exception, names: dict[str, str]) -> None:
     message = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))
+    message = re.sub(r"(?<=cache_batch_idx\[)(\d+), 0", r"\1", message)
     error.args = (re.sub(r"(?<=cache)'(?= )", "'s", message),)
 
 
