@@ -60,8 +60,8 @@ struct SumOf<T, false> {
 };
 
 // A parameter that is a tensor. `Sum` is the type of its gradient, or void if none is added up.
-// `Backend` has Real, read<Element>(data, offset), add(address, amount) and add_last, which all of
-// a warp's lanes call together.
+// `Backend` has Real, read<Element>(data, row, column), add(address, amount) and add_last, which
+// all of a warp's lanes call together.
 template <class Backend, Element kType, int kRank, bool kHasUnitStride, class Sum>
 class Tensor {
  public:
@@ -74,18 +74,24 @@ class Tensor {
       sizes_[dimension] = static_cast<int>(words[Word::kDimensions + 2 * dimension]);
       strides_[dimension] = static_cast<i64>(words[Word::kDimensions + 2 * dimension + 1]);
     }
-    if constexpr (kHasUnitStride) {
-      strides_[kRank - 1] = 1;
-    }
   }
 
   template <class... Index>
   TILEWISE_INLINE auto operator()(Index... indices) const {
     static_assert(sizeof...(Index) == kRank, "a tensor takes one index for each dimension");
-    i64 offset = 0;
+    // Neighbouring scores mostly share a row, whose address is then worked out once.
+    i64 row = 0;
+    core::u32 column = 0;
     [[maybe_unused]] int dimension = 0;
-    ((offset += bounded(indices, dimension) * strides_[dimension], ++dimension), ...);
-    return Backend::template read<kType>(data_, offset);
+    [[maybe_unused]] const auto step = [&](int index) {
+      if (kHasUnitStride && dimension == kRank - 1) {
+        column = index;
+      } else {
+        row += index * strides_[dimension];
+      }
+    };
+    ((step(bounded(indices, dimension)), ++dimension), ...);
+    return Backend::template read<kType>(data_, row, column);
   }
 
   // Neighbouring scores often add to the same element, and then share one atomic addition.
@@ -125,7 +131,15 @@ class Tensor {
     const auto index = given | 0;  // which a Real cannot be
     using Wide = decltype(given | 0);
     const Wide size = sizes_[dimension];
-    return static_cast<int>(core::clamped<Wide>(index < 0 ? index + size : index, 0, size - 1));
+    Wide wrapped = index;
+    if constexpr (sizeof(Wide) == sizeof(core::u32)) {
+      // Without its sign, a negative index is greater than its wrapped form: one instruction.
+      const auto bits = static_cast<core::u32>(index);
+      wrapped = static_cast<Wide>(core::lesser<core::u32>(bits + size, bits));
+    } else if (index < 0) {
+      wrapped += size;
+    }
+    return static_cast<int>(core::greater<Wide>(core::lesser<Wide>(wrapped, size - 1), 0));
   }
 
   const void* data_;

@@ -46,6 +46,19 @@ def test_a_variant_matches_the_oracle(make, name):
     check_variant(make, heads_first(make, length, length, batch=batch, heads=heads), build)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["relative_table", "dense_bias"])
+def test_a_variant_matches_the_oracle_when_blocks_take_several_items(name):
+    make, heads, length = Maker("cuda", torch.bfloat16), 16, 1536
+
+    def build(learn):
+        setting = BENCH["Setting"](heads, length, torch.device("cuda"), make.dtype, learn)
+        return BENCH["VARIANTS"][name](setting)
+
+    check_variant(make, heads_first(make, length, length, batch=2, heads=heads, dim=128), build)
+    torch.cuda.empty_cache()  # other test processes share the card
+
+
 def test_augmented_assignment_changes_every_name_of_a_value():
     def through_another_name(score, b, h, q, k):
         changed = same = score * 1

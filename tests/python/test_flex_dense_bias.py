@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+import tilewise
 from flex_variants import check_variant, heads_first
+from inputs import Maker
 from tilewise._flex import dense_bias, tracing
 from tilewise._flex.tape import Tape
 
@@ -53,3 +55,14 @@ def test_results_and_gradients_beside_a_mask(make, form):
         return lambda score, *at: score + read(bias, *at), lambda b, h, q, k: k < lengths[b]
 
     check_variant(make, heads_first(make, QUERIES, KEYS, batch=BATCH, heads=HEADS), build)
+
+
+def test_a_finite_float64_bias_stays_finite_either_way(device):
+    q, k, v = heads_first(Maker(device, torch.float32), 4, 4)
+    lowest = torch.full((4, 4), torch.finfo(torch.float64).min, dtype=torch.float64, device=device)
+    for score_mod in (
+        lambda score, b, h, q, k: score + lowest[q, k],
+        lambda score, b, h, q, k: score + lowest[q, k] * 1,
+    ):
+        out = tilewise.flex_attention(q, k, v, score_mod)
+        torch.testing.assert_close(out, v.mean(dim=2, keepdim=True).expand_as(out))

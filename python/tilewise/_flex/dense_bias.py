@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 _TAPE = re.compile(r"Real read tensor(\d+) ([^;]+);Real add (?:score v0|v0 score);Real return v1")
@@ -35,7 +36,8 @@ def find(score_tape: str, captured: Sequence[Tensor], q: Tensor, k: Tensor) -> D
     # Whatever indexes a dimension of one element is clamped to it.
     names = [index for index, size in axes if size > 1]
     if (
-        names != [name for name in _COORDINATES if name in names]
+        tensor.layout != torch.strided
+        or names != [name for name in _COORDINATES if name in names]
         or names[-2:] != ["query", "key"]
         or any(1 < size < counts.get(index, 0) for index, size in axes)
     ):

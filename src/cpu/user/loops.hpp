@@ -15,7 +15,8 @@ struct CpuBackend {
   }
 
   template <Element kType>
-  TILEWISE_INLINE static auto read(const void* data, i64 offset) {
+  TILEWISE_INLINE static auto read(const void* data, i64 row, core::u32 column) {
+    const i64 offset = row + column;
     if constexpr (kType == Element::Float16) {
       return Real{widen_float16(load<core::u16>(data, offset))};
     } else if constexpr (kType == Element::BFloat16) {
@@ -23,7 +24,11 @@ struct CpuBackend {
     } else if constexpr (kType == Element::Float32) {
       return Real{load<float>(data, offset)};
     } else if constexpr (kType == Element::Float64) {
-      return static_cast<Real>(load<double>(data, offset));
+      // A finite number stays finite, as in a bias and on a GPU.
+      constexpr double kLargest = sizeof(Real) == sizeof(float) ? __FLT_MAX__ : __DBL_MAX__;
+      const auto value = load<double>(data, offset);
+      return static_cast<Real>(
+          __builtin_isfinite(value) != 0 ? core::clamped(value, -kLargest, kLargest) : value);
     } else if constexpr (kType == Element::Int32) {
       return load<int>(data, offset);
     } else if constexpr (kType == Element::Int64) {

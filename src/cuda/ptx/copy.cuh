@@ -118,7 +118,8 @@ TILEWISE_INLINE u32 opaque(u32 address) {
   return address;
 }
 
-TILEWISE_INLINE float* opaque(float* address) {
+template <class T>
+TILEWISE_INLINE T* opaque(T* address) {
   asm("" : "+l"(address));
   return address;
 }

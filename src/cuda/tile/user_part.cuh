@@ -26,15 +26,17 @@ struct GpuBackend {
   }
 
   template <Element kType>
-  TILEWISE_INLINE static auto read(const void* data, i64 offset) {
+  TILEWISE_INLINE static auto read(const void* data, i64 row, core::u32 column) {
+    const void* first =
+        ptx::opaque(static_cast<const core::u8*>(data) + row * core::size_of(kType));
     if constexpr (kType == Element::Int32) {
-      return __ldg(static_cast<const int*>(data) + offset);
+      return __ldg(static_cast<const int*>(first) + column);
     } else if constexpr (kType == Element::Int64) {
-      return __ldg(static_cast<const i64*>(data) + offset);
+      return __ldg(static_cast<const i64*>(first) + column);
     } else if constexpr (kType == Element::Bool) {
-      return __ldg(static_cast<const core::u8*>(data) + offset) != 0;
+      return __ldg(static_cast<const core::u8*>(first) + column) != 0;
     } else {
-      return tile::to_float<kType>(__ldg(static_cast<const tile::Stored<kType>*>(data) + offset));
+      return tile::to_float<kType>(__ldg(static_cast<const tile::Stored<kType>*>(first) + column));
     }
   }
 
