@@ -55,16 +55,29 @@ TILEWISE_INLINE void sum_shares(const SumParameters& parameters) {
 }
 
 TILEWISE_INLINE void round_values(const RoundParameters& parameters) {
+  constexpr int kAtATime = 8;
+  constexpr int kLanes = ptx::kWarpThreads;
   const core::Strided& values = parameters.values;
   const core::Strided& target = parameters.target;
   for_each_row(
       parameters.batches, parameters.heads, parameters.rows, [&](core::i64, const RowPlace& at) {
-#pragma unroll 4
-        for (int column = ptx::lane(); column < parameters.columns; column += ptx::kWarpThreads) {
-          const float value = values.data == nullptr
-                                  ? 0
-                                  : __ldg(values.at<float>(at.batch, at.head, at.row, column));
-          tile::store_as_its_type(target, target.index(at.batch, at.head, at.row, column), value);
+        for (int first = ptx::lane(); first < parameters.columns; first += kAtATime * kLanes) {
+          // All loads are started before any is used.
+          float loaded[kAtATime];
+#pragma unroll
+          for (int turn = 0; turn < kAtATime; ++turn) {
+            const int column = first + turn * kLanes;
+            loaded[turn] = values.data != nullptr && column < parameters.columns
+                               ? __ldg(values.at<float>(at.batch, at.head, at.row, column))
+                               : 0;
+          }
+#pragma unroll
+          for (int turn = 0; turn < kAtATime; ++turn) {
+            if (const int column = first + turn * kLanes; column < parameters.columns) {
+              tile::store_as_its_type(target, target.index(at.batch, at.head, at.row, column),
+                                      loaded[turn]);
+            }
+          }
         }
       });
 }

@@ -47,6 +47,8 @@ struct Schedule {
   // added in a fixed order. Such a dimension has no strips of its own.
   int serial_batches = 1;
   int serial_heads = 1;
+  // Sequences whose strips are neighbours, so that L2 serves the bias that they share.
+  core::u32 inner_batches = 1;
 
   [[nodiscard]] TILEWISE_INLINE core::u32 items() const { return tiles_per_strip * strips; }
 
@@ -64,11 +66,14 @@ struct Schedule {
     core::u32 tile = kSide == Side::Queries ? within / width : tiles_per_strip - 1 - within / width;
     core::u32 strip = first_strip + within % width;
 
+    const core::u32 inner_batch = strip % inner_batches;
+    strip /= inner_batches;
     const core::u32 head_groups = problem.heads / head_step;
     work.head = static_cast<int>(strip % head_groups * head_step + turn % serial_heads);
     strip /= head_groups;
     work.split = static_cast<int>(strip % splits);
-    work.place = static_cast<int>(strip / splits + turn / serial_heads);
+    work.place =
+        static_cast<int>(strip / splits * inner_batches + inner_batch + turn / serial_heads);
 
     const core::Batch& batch = problem.batch;
     const core::IndexArray& offsets = kSide == Side::Queries ? batch.q_offsets : batch.k_offsets;

@@ -29,6 +29,12 @@ tile::PartConfig operand_config(const core::Strided& operand, const core::Batch&
           .one_query = one_query};
 }
 
+bool shares_a_dense_bias(const core::AttentionProblem& problem) {
+  const core::Strided& bias = problem.features.get<core::Bias>().operand;
+  return bias.batch_stride == 0 && bias.row_stride != 0 && bias.column_stride != 0 &&
+         problem.batch.slabs() > 1;
+}
+
 }  // namespace
 
 bool is_heavy(const std::vector<PartChoice>& parts) {
@@ -119,11 +125,15 @@ Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& probl
                  i64 streamed_bytes, int sharing_strips, const Hardware& hardware,
                  const problem::Overrides& forced) {
   const bool uneven = is_uneven(problem);
-  if (uneven && schedule.items() > 0) {
+  if (shares_a_dense_bias(problem) && schedule.serial_batches == 1) {
+    schedule.inner_batches = problem.batch.sequences;
+  }
+  if ((uneven || schedule.inner_batches > 1) && schedule.items() > 0) {
     // The longest of a packed batch is not known here; a few times the average is a fair guess.
     const i64 bytes =
         std::max<i64>(streamed_bytes, 1) * (problem.batch.k_offsets.data != nullptr ? 4 : 1);
-    const i64 in_l2 = std::max<i64>(hardware.l2_bytes / 3 / bytes, 1) * sharing_strips;
+    const i64 in_l2 = std::max<i64>(hardware.l2_bytes / 3 / bytes, 1) *
+                      (schedule.inner_batches > 1 ? 1 : sharing_strips);
     schedule.section_strips =
         std::clamp<i64>(forced.find("section").value_or(in_l2), 1, schedule.strips);
   }

@@ -106,6 +106,9 @@ void expect_exact_cover(RandomProblem& random, Schedule schedule) {
   const core::AttentionProblem& problem = random.problem;
   schedule = cuda::count_items(schedule, problem, kSide, kTileRows);
   schedule.section_strips = random.draw(1, static_cast<int>(schedule.strips));
+  if (schedule.serial_batches == 1 && random.draw(0, 1) == 0) {
+    schedule.inner_batches = problem.batch.slabs();
+  }
   const unsigned turns = schedule.serial_batches * schedule.serial_heads;
   const int members = kSide == Side::Keys ? schedule.head_step : 1;
 
