@@ -86,17 +86,19 @@ class BackwardConsumer {
     row_gradient_.pin();
     dv_.pin();
     columns_.wait_until_filled();
+    const Visit<C.listed> visit(parameters_.lists, index);
+    const typename Gradients::Place place = {visit.tile() * C.tile_columns,
+                                             shared_.query_arrays(columns_.stage()),
+                                             shared_.operands(warp_), visit.is_masked()};
+    // Asked first: a load from shared memory waits for the products that are reading it.
+    const bool has_huge = scores_.has_huge(place);
     tile::start_product_transposed(weights, shared_.rows(rows_.stage())[group_], columns());
     column_values_.wait_until_filled();
     if constexpr (C.differentiates) {
       tile::start_product_transposed(gradients, shared_.row_values(row_values_.stage())[group_],
                                      column_values());
     }
-    const Visit<C.listed> visit(parameters_.lists, index);
     tile::await<C.differentiates ? 1 : 0>(weights);
-    const typename Gradients::Place place = {visit.tile() * C.tile_columns,
-                                             shared_.query_arrays(columns_.stage()),
-                                             shared_.operands(warp_), visit.is_masked()};
     scores_.transform(problem_, place, weights);
     if (visit.is_partial(walk_)) {
       tile::hide_outside(weights, visible(work).of, place.first_column);
@@ -104,7 +106,7 @@ class BackwardConsumer {
     if (visit.is_mixed()) {
       Gradients::hide_blocks(problem_, thread_rows(work, warp_), member, place, weights);
     }
-    scores_.subtract_huge(problem_, place, scores_.has_huge(place), weights);
+    scores_.subtract_huge(problem_, place, has_huge, weights);
     scores_.exponentiate(problem_, place, weights);
 
     Rounded rounded;

@@ -80,7 +80,10 @@ class ForwardConsumer {
     tile::await<1>(scores);
     weigh(visit, scores, shrink);
     scores.pin();
-    softmax_.finish_exponentials();
+    // Otherwise it is faster to let the exponentials sink, and be rounded as they come.
+    if constexpr (Variant::kDropsWeights) {
+      softmax_.finish_exponentials();
+    }
     tile::await<0>(output_);
     values_.release();
     weights_.template round_from<Variant::kDropsWeights>(scores);

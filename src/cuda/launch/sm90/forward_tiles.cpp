@@ -98,7 +98,7 @@ void choose_tiles(Choice& kernel, int warpgroups, const core::AttentionProblem& 
       forced.flag("q_in_registers", config.warpgroups < 3 && !is_narrow(config) &&
                                         registers <= 192 && only_masks_by_position(kernel));
   config.skips_rescale = forced.flag("skip_rescale", !is_narrow(config));
-  const bool turns_pay = config.warpgroups == 3 || (!is_narrow(config) && config.value_dim <= 128);
+  const bool turns_pay = config.warpgroups == 3 || !is_narrow(config);
   config.takes_turns = config.warpgroups > 1 && forced.flag("turns", turns_pay);
 }
 
