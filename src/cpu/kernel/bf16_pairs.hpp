@@ -22,15 +22,25 @@ struct Bf16Pairs {
 
   static const u32* as_words(const float* scalars) { return reinterpret_cast<const u32*>(scalars); }
 
-  // Packs lines 2i and 2i + 1 into line i of `to`. Q and V were BF16, so only weights are rounded;
-  // a NaN that this may lose among them has already reached the row's sum.
+  // Packs two lines into one. Q and V were BF16, so only weights are rounded; a NaN that this may
+  // lose among them has already reached the row's sum.
+  TILEWISE_INLINE static Vector<u32> line_of(const Vector<float>* lines) {
+    return rounded(lines[0]) >> 16 | (rounded(lines[1]) & 0xffff0000);
+  }
+
+  // Packs the neighbours in two vectors into one.
+  TILEWISE_INLINE static Vector<u16> neighbours_of(const Vector<float>* vectors) {
+    return shuffle<Unzip<1>>(bit_cast<Vector<u16>>(rounded(vectors[0])),
+                             bit_cast<Vector<u16>>(rounded(vectors[1])));
+  }
+
+  // Packs lines 2i and 2i + 1 into line i of `to`.
   static void pack_lines(const float* lines, int count, int size, int stride, float* to) {
     for (int line = 0; line < count / 2; ++line) {
-      const u32* even = as_words(lines) + 2 * line * stride;
+      const float* even = lines + 2 * line * stride;
       for (int at = 0; at < size; at += kLanes<u32>) {
-        const Vector<u32> low = load(even + at) + 0x8000;
-        const Vector<u32> high = load(even + stride + at) + 0x8000;
-        store(to + line * stride + at, low >> 16 | (high & 0xffff0000));
+        const Vector<float> pair[] = {load(even + at), load(even + stride + at)};
+        store(to + line * stride + at, line_of(pair));
       }
     }
   }
@@ -38,11 +48,15 @@ struct Bf16Pairs {
   // Packs scalars 2i and 2i + 1 into word i of `to`.
   static void pack_neighbours(const float* scalars, int count, float* to) {
     for (int at = 0; at < count; at += 2 * kLanes<u32>) {
-      const Vector<u32> first = load(as_words(scalars) + at) + 0x8000;
-      const Vector<u32> second = load(as_words(scalars) + at + kLanes<u32>) + 0x8000;
-      store(to + at / 2,
-            shuffle<Unzip<1>>(bit_cast<Vector<u16>>(first), bit_cast<Vector<u16>>(second)));
+      const Vector<float> pair[] = {load(scalars + at), load(scalars + at + kLanes<u32>)};
+      store(to + at / 2, neighbours_of(pair));
     }
+  }
+
+ private:
+  // In the upper half of each word.
+  TILEWISE_INLINE static Vector<u32> rounded(Vector<float> values) {
+    return bit_cast<Vector<u32>>(values) + 0x8000;
   }
 };
 

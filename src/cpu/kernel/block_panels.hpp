@@ -78,7 +78,8 @@ class BlockPanels {
     fill_zero(state.outputs, state.panel.width * padded(problem_.value_dim));
   }
 
-  // From scaled products to weights. `max` is as in OnlineSoftmax::update.
+  // From scaled products to packed weights. `max` is as in OnlineSoftmax::update.
+  template <class Packing = Unpacked<Scalar>>
   void weigh(PanelState<Scalar>& state, const ScoreTile<Scalar>& tile, const Scalar* max) const {
     const Range keys{tile.first_key, tile.first_key + tile.keys};
     const core::Sight sight = state.panel.sight(problem_, sequence_, keys);
@@ -92,8 +93,14 @@ class BlockPanels {
     if (sight.mixed) {
       hide_unlisted(problem_.blocks, tile);
     }
-    state.softmax.update(tile, hides || sight.mixed || transformed ? nullptr : max, state.rescale);
-    variant_.drop(tile, state.row_terms);
+    const Scalar* known_max = hides || sight.mixed || transformed ? nullptr : max;
+    if (variant_.drops_weights()) {
+      state.softmax.template update<Unpacked<Scalar>>(tile, known_max, state.rescale);
+      variant_.drop(tile, state.row_terms);
+      Packing::pack_lines(tile.scores, tile.keys, tile.panel.width, tile.panel.width, tile.scores);
+    } else {
+      state.softmax.template update<Packing>(tile, known_max, state.rescale);
+    }
   }
 
   // For up to a vector's worth of rows, whose padded outputs follow each other.

@@ -3,7 +3,7 @@
 
 #include "core/row_statistics.hpp"
 #include "cpu/kernel/math.hpp"
-#include "cpu/kernel/panel.hpp"
+#include "cpu/kernel/unpacked.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
@@ -70,9 +70,10 @@ class alignas(kCacheLine) OnlineSoftmax {
     }
   }
 
-  // Turns the scores into weights, relative to each row's greatest score so far. What was
+  // Turns the scores into packed weights, relative to each row's greatest score so far. What was
   // accumulated from earlier tiles must be multiplied by `rescale`, which has one entry a lane.
   // `known_max` is the tile's greatest score in each lane, or null to have it found.
+  template <class Packing>
   [[gnu::noinline]] void update(const ScoreTile<Scalar>& tile, const Scalar* known_max,
                                 Scalar* rescale) {
     const int stride = tile.panel.line_size;
@@ -87,7 +88,7 @@ class alignas(kCacheLine) OnlineSoftmax {
       store(rescale + lane, Math<Scalar>::exp(old_max - max));
     }
     for (int lane = 0; lane < stride; lane += kLanes<Scalar>) {
-      Real sum = exponentiate(tile.scores + lane, stride, size, load(max_ + lane));
+      Real sum = exponentiate<Packing>(tile.scores + lane, stride, size, load(max_ + lane));
       if (tile.panel.sums_by_key) {
         sum = sum_by_key(tile);
       }
@@ -145,8 +146,10 @@ class alignas(kCacheLine) OnlineSoftmax {
   }
 
   // The maximum is subtracted before anything multiplies a score, so any finite score is safe.
+  template <class Packing>
   TILEWISE_INLINE static Real exponentiate(Scalar* scores, int stride, int size, Real max) {
     Real sum{};
+    Scalar* packed = scores;
     for (int at = 0; at < size; at += kLineStep * stride) {
       Real weights[kLineStep];
       TILEWISE_UNROLL
@@ -155,8 +158,8 @@ class alignas(kCacheLine) OnlineSoftmax {
       }
       Math<Scalar>::exp(weights);
       TILEWISE_UNROLL
-      for (int i = 0; i < kLineStep; ++i) {
-        store(scores + at + i * stride, weights[i]);
+      for (int i = 0; i < kLineStep; i += Packing::kPerWord, packed += stride) {
+        store(packed, Packing::line_of(weights + i));
       }
       sum += (weights[0] + weights[1]) + (weights[2] + weights[3]);
     }

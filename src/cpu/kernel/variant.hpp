@@ -213,9 +213,12 @@ class Variant {
       if constexpr (core::DropsWeights<Part>) {
         hooks.find_streams = &PartHooks<Scalar, Part>::find_streams;
         hooks.drop = &PartHooks<Scalar, Part>::drop;
+        drops_weights_ = true;
       }
     });
   }
+
+  [[nodiscard]] bool drops_weights() const { return drops_weights_; }
 
   void find_row_terms(int batch, const Panel<Scalar>& panel, RowTerms<Scalar>& terms) const {
     for (int index = 0; index < count_; ++index) {
@@ -284,6 +287,7 @@ class Variant {
 
   Hooks parts_[kMaxParts];
   int count_ = 0;
+  bool drops_weights_ = false;
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

@@ -9,21 +9,6 @@
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
-// Operands are held as the scalars that are computed with.
-template <class Scalar>
-struct Unpacked : MultiplyAdd<Scalar> {
-  static constexpr int kPerWord = 1;
-
-  static void read_keys(const RowList& rows, Scalar* to, int stride) {
-    read_rows(rows, to, stride);
-  }
-
-  static const Scalar* as_words(const Scalar* scalars) { return scalars; }
-
-  static void pack_lines(Scalar* /*lines*/, int /*count*/, int /*size*/, int /*stride*/,
-                         Scalar* /*to*/) {}
-};
-
 template <class Packing>
 class WideLayout {
  public:
@@ -70,12 +55,10 @@ class WideLayout {
                  [&](auto vectors) { score<vectors()>(state, source, tile, max, prefetcher); });
   }
 
-  // outputs = outputs * rescale + weights x values
+  // outputs = outputs * rescale + packed weights x values
   void accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
                   const ScoreTile<Scalar>& weights, const Scalar* rescale,
                   Prefetcher& prefetcher) const {
-    Packing::pack_lines(weights.scores, weights.keys, weights.panel.width, weights.panel.width,
-                        weights.scores);
     with_vectors(weights.panel, [&](auto vectors) {
       accumulate<vectors()>(state, source, weights, rescale, prefetcher);
     });

@@ -108,7 +108,7 @@ class WideForward {
     const ScoreTile<Scalar> tile{state.panel, scratch_.scores, keys.begin, keys.size()};
     alignas(kCacheLine) Scalar max[kPanelRows<Scalar>];
     layout_.score(state, source, tile, max, prefetcher);
-    panels_.weigh(state, tile, max);
+    panels_.template weigh<Packing>(state, tile, max);
     layout_.accumulate(state, source, tile, state.rescale, prefetcher);
   }
 

@@ -3,7 +3,7 @@
 
 #include "cpu/kernel/backward/head.hpp"
 #include "cpu/kernel/backward/merge.hpp"
-#include "cpu/kernel/wide.hpp"
+#include "cpu/kernel/unpacked.hpp"
 
 #ifdef TILEWISE_BF16_DOT
 #include "cpu/kernel/bf16_pairs.hpp"
