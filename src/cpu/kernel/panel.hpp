@@ -164,6 +164,16 @@ struct alignas(kCacheLine) Panel {
   }
 };
 
+// Calls function(vectors) with a wide panel's width in vectors, as a constant.
+template <int Vectors = kPanelVectors, class Scalar, class Function>
+TILEWISE_INLINE void with_vectors(const Panel<Scalar>& panel, const Function& function) {
+  if (panel.width == Vectors * kLanes<Scalar>) {
+    function(std::integral_constant<int, Vectors>{});
+  } else if constexpr (Vectors > 1) {
+    with_vectors<Vectors - 1>(panel, function);
+  }
+}
+
 // Some of a block's panels, which are at most 64, in order.
 class PanelSet {
  public:

@@ -98,15 +98,6 @@ class WideLayout {
     }
   }
 
-  template <int Vectors = kPanelVectors, class Function>
-  TILEWISE_INLINE static void with_vectors(const Panel<Scalar>& panel, const Function& function) {
-    if (panel.width == Vectors * kLanes<Scalar>) {
-      function(std::integral_constant<int, Vectors>{});
-    } else if constexpr (Vectors > 1) {
-      with_vectors<Vectors - 1>(panel, function);
-    }
-  }
-
   [[nodiscard]] Operands<typename Packing::Word> score_operands(
       const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
       const ScoreTile<Scalar>& tile) const {

@@ -87,6 +87,20 @@ class BackwardLayout {
         1, prefetcher);
   }
 
+  // For the three products below. Weights are paired along the rows, in place. Their scores'
+  // gradients, unless null, are paired along the rows in the spare tile, and along the keys in
+  // place.
+  void pack(const ScoreTile<Scalar>& weights, Scalar* d_scores) const {
+    if constexpr (kPerWord > 1) {
+      const int width = weights.panel.width;
+      Packing::pack_neighbours(weights.scores, weights.keys * width, weights.scores);
+      if (d_scores != nullptr) {
+        Packing::pack_neighbours(d_scores, weights.keys * width, scratch_.spare);
+        Packing::pack_lines(d_scores, weights.keys, width, width, d_scores);
+      }
+    }
+  }
+
   void add_to_dv(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& weights, Scalar* dv,
                  Prefetcher& prefetcher) const {
     add_over_rows(weights, state.d_out, problem_.value_dim, dv, prefetcher);
@@ -94,15 +108,15 @@ class BackwardLayout {
 
   void add_to_dk(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& d_scores, Scalar* dk,
                  Prefetcher& prefetcher) const {
-    add_over_rows(d_scores, state.q, problem_.head_dim, dk, prefetcher);
+    Scalar* const factors = kPerWord > 1 ? scratch_.spare : d_scores.scores;
+    add_over_rows({d_scores.panel, factors, d_scores.first_key, d_scores.keys}, state.q,
+                  problem_.head_dim, dk, prefetcher);
   }
 
-  // May overwrite `d_scores`.
   void add_to_dq(const BackwardPanel<Scalar>& state, const ScoreTile<Scalar>& d_scores,
                  Prefetcher& prefetcher) const {
     const int width = state.panel.width;
     const int stride = scratch_.key_stride;
-    Packing::pack_lines(d_scores.scores, d_scores.keys, width, width, d_scores.scores);
     const Word* keys = Packing::as_words(kPerWord > 1 ? scratch_.paired_keys : scratch_.keys) +
                        (d_scores.first_key - first_key_) / kPerWord * stride;
     Product<Packing>::add(
@@ -147,14 +161,9 @@ class BackwardLayout {
 
   void add_over_rows(const ScoreTile<Scalar>& tile, const BothWays<Scalar>& rows, int columns,
                      Scalar* sums, Prefetcher& prefetcher) const {
-    const Word* factors = Packing::as_words(tile.scores);
-    if constexpr (kPerWord > 1) {
-      Packing::pack_neighbours(tile.scores, tile.keys * tile.panel.width, scratch_.spare);
-      factors = Packing::as_words(scratch_.spare);
-    }
     Product<Packing>::add(
         {sums + i64{tile.first_key} * padded(columns), tile.keys, padded(columns)},
-        {factors, words(tile.panel.width), 1, Packing::as_words(rows.by_row),
+        {Packing::as_words(tile.scores), words(tile.panel.width), 1, Packing::as_words(rows.by_row),
          scratch_stride<Scalar>(columns), words(tile.panel.rows)},
         prefetcher);
   }

@@ -71,6 +71,7 @@ class PanelBackward {
   void add_to_weighted_sum(State& state, Range keys) const {
     Prefetcher idle;
     rebuild(state, keys, true, idle);
+    state.softmax.differentiate(tile_of(state, keys, scratch_.weights), scratch_.d_scores);
     const int width = state.panel.width;
     for (int lane = 0; lane < width; lane += kLanes<Scalar>) {
       Vector<Scalar> sum{};
@@ -112,14 +113,9 @@ class PanelBackward {
     const ScoreTile<Scalar> d_scores = tile_of(state, keys, scratch_.d_scores);
     prefetcher.spread_over(4 * keys.size() / kMicroRows);
     rebuild(state, keys, needs_d_scores_, prefetcher);
+    find_factors(state, weights, d_scores);
     if (sums_.dv != nullptr) {
-      if (gradients_.drops_weights()) {
-        multiply_by(tile_of(state, keys, scratch_.spare), weights);
-      }
       layout_.add_to_dv(state, weights, sums_.dv, prefetcher);
-    }
-    if (needs_d_scores_) {
-      gradients_.pass_back(d_scores, state.row_terms, scratch_.spare);
     }
     if (sums_.dk != nullptr) {
       layout_.add_to_dk(state, d_scores, sums_.dk, prefetcher);
@@ -198,7 +194,7 @@ class PanelBackward {
     return {tensor, addresses, state.panel.width, columns};
   }
 
-  // The weights before dropout, dropout's factors, and perhaps the transformed scores' gradients.
+  // The transformed scores, dropout's factors, and perhaps the weights' gradients.
   void rebuild(const State& state, Range keys, bool with_gradients, Prefetcher& prefetcher) const {
     const ScoreTile<Scalar> weights = tile_of(state, keys, scratch_.weights);
     const ScoreTile<Scalar> d_scores = tile_of(state, keys, scratch_.d_scores);
@@ -214,7 +210,7 @@ class PanelBackward {
     if (with_gradients) {
       layout_.find_weight_gradients(state, d_scores, prefetcher);
     }
-    if (gradients_.drops_weights()) {
+    if (variant_.drops_weights()) {
       const ScoreTile<Scalar> factors = tile_of(state, keys, scratch_.spare);
       fill_ones(factors);
       variant_.drop(factors, state.row_terms);
@@ -222,7 +218,28 @@ class PanelBackward {
         multiply_by(factors, d_scores);
       }
     }
-    state.softmax.differentiate(weights, with_gradients ? d_scores.scores : nullptr);
+  }
+
+  // From what rebuild() leaves to the packed factors of dV, dK and dQ.
+  void find_factors(const State& state, const ScoreTile<Scalar>& weights,
+                    const ScoreTile<Scalar>& d_scores) const {
+    if constexpr (Packing::kPerWord > 1) {
+      if (needs_d_scores_ && !variant_.drops_weights() && !gradients_.passes_back()) {
+        return with_vectors(state.panel, [&](auto vectors) {
+          state.softmax.template differentiate_and_pack<Packing, vectors()>(
+              weights, d_scores.scores, scratch_.spare);
+        });
+      }
+    }
+    Scalar* const wanted_d_scores = needs_d_scores_ ? d_scores.scores : nullptr;
+    state.softmax.differentiate(weights, wanted_d_scores);
+    if (sums_.dv != nullptr && variant_.drops_weights()) {
+      multiply_by({state.panel, scratch_.spare, weights.first_key, weights.keys}, weights);
+    }
+    if (needs_d_scores_) {
+      gradients_.pass_back(d_scores, state.row_terms, scratch_.spare);
+    }
+    layout_.pack(weights, wanted_d_scores);
   }
 
   // Where a few keys have most of the weight, dP - delta keeps little but dP's rounding errors,

@@ -168,13 +168,14 @@ class BackwardVariant {
         hooks.extra_logit = wanted ? &PartHooks<Scalar, Part>::extra_logit : nullptr;
       }
       needs_deltas_ = needs_deltas_ || wanted;
-      drops_weights_ = drops_weights_ || core::DropsWeights<Part>;
+      passes_back_ = passes_back_ || hooks.pass_back != nullptr || hooks.find_shares != nullptr;
     });
   }
 
   [[nodiscard]] bool needs_score_gradients() const { return needs_score_gradients_; }
   [[nodiscard]] bool needs_deltas() const { return needs_deltas_; }
-  [[nodiscard]] bool drops_weights() const { return drops_weights_; }
+  // Whether pass_back() does anything.
+  [[nodiscard]] bool passes_back() const { return passes_back_; }
 
   // Like Variant::transform, but keeps what pass_back needs.
   void transform(const ScoreTile<Scalar>& tile, const RowTerms<Scalar>& terms, bool masked) const {
@@ -246,7 +247,7 @@ class BackwardVariant {
   int count_ = 0;
   bool needs_score_gradients_ = false;
   bool needs_deltas_ = false;
-  bool drops_weights_ = false;
+  bool passes_back_ = false;
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

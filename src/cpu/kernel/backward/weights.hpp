@@ -47,6 +47,40 @@ struct alignas(kCacheLine) SavedSoftmax {
       }
     }
   }
+
+  // The same, with the results packed as BackwardLayout::pack leaves them.
+  template <class Packing, int Vectors>
+  [[gnu::noinline]] void differentiate_and_pack(const ScoreTile<Scalar>& tile, Scalar* gradients,
+                                                Scalar* spare) const {
+    using Real = Vector<Scalar>;
+    constexpr int kCount = 2 * Vectors;  // of two keys
+    Scalar* const scores = tile.scores;
+    for (int at = 0, size = tile.keys * tile.panel.width; at < size;
+         at += kCount * kLanes<Scalar>) {
+      Real weights[kCount];
+      Real d_scores[kCount];
+      TILEWISE_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        weights[i] =
+            load(scores + at + i * kLanes<Scalar>) - load(max + i % Vectors * kLanes<Scalar>);
+      }
+      Math<Scalar>::exp(weights);
+      TILEWISE_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        const int lane = i % Vectors * kLanes<Scalar>;
+        weights[i] *= load(inverse_sum + lane);
+        d_scores[i] = weights[i] * (load(gradients + at + i * kLanes<Scalar>) - load(delta + lane));
+      }
+      TILEWISE_UNROLL
+      for (int i = 0; i < Vectors; ++i) {
+        const int to = at / 2 + i * kLanes<Scalar>;
+        const Real of_both_keys[] = {d_scores[i], d_scores[Vectors + i]};
+        store(scores + to, Packing::neighbours_of(weights + 2 * i));
+        store(spare + to, Packing::neighbours_of(d_scores + 2 * i));
+        store(gradients + to, Packing::line_of(of_both_keys));
+      }
+    }
+  }
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA
