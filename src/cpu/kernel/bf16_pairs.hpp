@@ -16,7 +16,7 @@ struct Bf16Pairs {
     return dot_bf16_pairs(sum, a, b);
   }
 
-  static void read_keys(const RowList& rows, float* to, int stride) {
+  static void read_words(const RowList& rows, float* to, int stride) {
     read_rows(rows, reinterpret_cast<u16*>(to), i64{stride} * kPerWord);
   }
 
@@ -32,6 +32,23 @@ struct Bf16Pairs {
   TILEWISE_INLINE static Vector<u16> neighbours_of(const Vector<float>* vectors) {
     return shuffle<Unzip<1>>(bit_cast<Vector<u16>>(rounded(vectors[0])),
                              bit_cast<Vector<u16>>(rounded(vectors[1])));
+  }
+
+  static void scale_words(float* words, int count, float factor) {
+    for (int at = 0; at < count; at += kLanes<u32>) {
+      const Vector<u32> pairs = load(as_words(words) + at);
+      const Vector<float> halves[] = {bit_cast<Vector<float>>(pairs << 16) * factor,
+                                      bit_cast<Vector<float>>(pairs & 0xffff0000) * factor};
+      store(words + at, line_of(halves));
+    }
+  }
+
+  // Pairs some columns of a row, as read_words left it, with those of the next.
+  template <int Columns>
+  TILEWISE_INLINE static void copy_line(const float* row, int stride, int column, float* to) {
+    const auto even = load_as<Vector<u16, Columns>>(row + column / kPerWord);
+    const auto odd = load_as<Vector<u16, Columns>>(row + stride + column / kPerWord);
+    store(to, interleave(even, odd, std::make_integer_sequence<int, 2 * Columns>{}));
   }
 
   // Packs lines 2i and 2i + 1 into line i of `to`.
@@ -54,6 +71,12 @@ struct Bf16Pairs {
   }
 
  private:
+  template <class V, int... Lane>
+  TILEWISE_INLINE static Vector<u16, sizeof...(Lane)> interleave(
+      V a, V b, std::integer_sequence<int, Lane...> /*lanes*/) {
+    return __builtin_shufflevector(a, b, Zip<0>::lane(Lane, kLanesOf<V>)...);
+  }
+
   // In the upper half of each word.
   TILEWISE_INLINE static Vector<u32> rounded(Vector<float> values) {
     return bit_cast<Vector<u32>>(values) + 0x8000;

@@ -75,7 +75,7 @@ class NarrowForward {
     const int columns = padded(problem_.head_dim);
     panels_.start(state);
     read_rows(PanelRows(problem_.q, state.panel).list(problem_.head_dim), state.queries, columns);
-    scale_.apply_to_queries(state.queries, columns * width_);
+    Unpacked<Scalar>::scale_words(state.queries, columns * width_, scale_.on_queries);
     reorder<Unzip>(state.queries, columns * width_);
   }
 

@@ -17,13 +17,6 @@ struct SplitScale {
     }
   }
 
-  void apply_to_queries(Scalar* queries, int count) const {
-    const Scalar factor = on_queries;
-    for (int at = 0; at < count; at += kLanes<Scalar>) {
-      store(queries + at, load(queries + at) * factor);
-    }
-  }
-
   Scalar on_queries = 1;
   Scalar after_product;
 };

@@ -10,13 +10,24 @@ template <class Scalar>
 struct Unpacked : MultiplyAdd<Scalar> {
   static constexpr int kPerWord = 1;
 
-  static void read_keys(const RowList& rows, Scalar* to, int stride) {
+  static void read_words(const RowList& rows, Scalar* to, int stride) {
     read_rows(rows, to, stride);
   }
 
   static const Scalar* as_words(const Scalar* scalars) { return scalars; }
 
   TILEWISE_INLINE static Vector<Scalar> line_of(const Vector<Scalar>* lines) { return *lines; }
+
+  static void scale_words(Scalar* words, int count, Scalar factor) {
+    for (int at = 0; at < count; at += kLanes<Scalar>) {
+      store(words + at, load(words + at) * factor);
+    }
+  }
+
+  template <int Columns>
+  TILEWISE_INLINE static void copy_line(const Scalar* row, int /*stride*/, int column, Scalar* to) {
+    __builtin_memcpy(to, row + column, Columns * sizeof(Scalar));
+  }
 
   static void pack_lines(Scalar* /*lines*/, int /*count*/, int /*size*/, int /*stride*/,
                          Scalar* /*to*/) {}

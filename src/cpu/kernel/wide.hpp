@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/kernel/careful_product.hpp"
+#include "cpu/kernel/packed_rows.hpp"
 #include "cpu/kernel/prefetcher.hpp"
 #include "cpu/kernel/scale.hpp"
 #include "cpu/kernel/scratch.hpp"
@@ -25,17 +26,16 @@ class WideLayout {
   }
 
   void load_queries(const RowList& rows, const PanelState<Scalar>& state) const {
-    const int width = state.panel.width;
-    read_transposed(rows, scratch_.staging, state.queries);
-    scale_.apply_to_queries(state.queries, padded(rows.columns) * width);
-    Packing::pack_lines(state.queries, padded(rows.columns), width, width, state.queries);
+    read_by_column<Packing>(rows, scratch_.staging, state.queries);
+    Packing::scale_words(state.queries, padded(rows.columns) / kPerWord * rows.count,
+                         scale_.on_queries);
   }
 
   // `part` is a multiple of kMicroRows.
   void load_keys(const KeyTile<Scalar>& tile, Range part) const {
     const int first = part.begin - tile.keys.begin;
-    Packing::read_keys(tile.key_rows(problem_, part), tile.k_copy + first * scratch_.key_stride,
-                       scratch_.key_stride);
+    Packing::read_words(tile.key_rows(problem_, part), tile.k_copy + first * scratch_.key_stride,
+                        scratch_.key_stride);
     for (int key = part.begin; key < part.end; key += kMicroRows) {
       load_values(tile, key);
     }
@@ -85,15 +85,15 @@ class WideLayout {
   void load_values(const KeyTile<Scalar>& tile, int first_key) const {
     const int columns = padded(problem_.value_dim);
     Scalar* const rows = scratch_.staging;
-    read_rows(tile.value_rows(problem_, {first_key, first_key + kMicroRows}), rows, columns);
-    Packing::pack_lines(rows, kMicroRows, columns, columns, rows);
+    Packing::read_words(tile.value_rows(problem_, {first_key, first_key + kMicroRows}), rows,
+                        columns);
     const int strip_size = tile.keys.size() * kMicroRows;
     Scalar* strip = value_strip(tile, first_key, 0);
     for (int column = 0; column < columns; column += kMicroRows, strip += strip_size) {
       TILEWISE_UNROLL
       for (int line = 0; line < kMicroRows / kPerWord; ++line) {
-        __builtin_memcpy(strip + line * kMicroRows, rows + line * columns + column,
-                         kMicroRows * sizeof(Scalar));
+        Packing::template copy_line<kMicroRows>(rows + line * kPerWord * columns, columns, column,
+                                                strip + line * kMicroRows);
       }
     }
   }

@@ -6,6 +6,7 @@
 #include "cpu/kernel/backward/product.hpp"
 #include "cpu/kernel/backward/scratch.hpp"
 #include "cpu/kernel/careful_product.hpp"
+#include "cpu/kernel/packed_rows.hpp"
 #include "cpu/kernel/scale.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
@@ -23,16 +24,11 @@ class BackwardLayout {
   [[nodiscard]] Scalar dk_factor() const { return scale_.after_product; }
 
   void load_queries(const RowList& rows, const BothWays<Scalar>& to) const {
-    read_rows(rows, to.by_row, scratch_.key_stride);
-    for (int row = 0; row < rows.count; ++row) {
-      scale_.apply_to_queries(to.by_row + row * scratch_.key_stride, padded(rows.columns));
-    }
-    arrange(rows, to, scratch_.key_stride);
+    load_both_ways(rows, scale_.on_queries, scratch_.key_stride, to);
   }
 
   void load_d_out(const RowList& rows, const BothWays<Scalar>& to) const {
-    read_rows(rows, to.by_row, scratch_.value_stride);
-    arrange(rows, to, scratch_.value_stride);
+    load_both_ways(rows, 1, scratch_.value_stride, to);
   }
 
   // dO · O, summed in the order of dP: where one key has all the weight, they cancel exactly.
@@ -40,8 +36,7 @@ class BackwardLayout {
                    Scalar* dots) const {
     const int width = outputs.count;
     Scalar* const columns = scratch_.staging + kLanes<Scalar> * core::kMaxHeadDim;
-    read_transposed(outputs, scratch_.staging, columns);
-    Packing::pack_lines(columns, padded(outputs.columns), width, width, columns);
+    read_by_column<Packing>(outputs, scratch_.staging, columns);
     for (int lane = 0; lane < width; lane += kLanes<Scalar>) {
       const auto add_step = [&](Vector<Scalar> sum, int step) TILEWISE_INLINE_LAMBDA {
         return Packing::step(sum, load(Packing::as_words(columns) + step * width + lane),
@@ -62,13 +57,12 @@ class BackwardLayout {
   void load_keys(const KeyTile<Scalar>& tile) {
     first_key_ = tile.keys.begin;
     const RowList keys = tile.key_rows(problem_, tile.keys);
-    Packing::read_keys(keys, scratch_.keys, scratch_.key_stride);
-    Packing::read_keys(tile.value_rows(problem_, tile.keys), scratch_.values,
-                       scratch_.value_stride);
+    Packing::read_words(keys, scratch_.keys, scratch_.key_stride);
+    Packing::read_words(tile.value_rows(problem_, tile.keys), scratch_.values,
+                        scratch_.value_stride);
     if constexpr (kPerWord > 1) {
-      read_rows(keys, scratch_.paired_keys, scratch_.key_stride);
-      Packing::pack_lines(scratch_.paired_keys, keys.count, padded(keys.columns),
-                          scratch_.key_stride, scratch_.paired_keys);
+      pair_rows<Packing>(scratch_.keys, keys.count, keys.columns, scratch_.key_stride,
+                         scratch_.paired_keys);
     }
   }
 
@@ -141,11 +135,18 @@ class BackwardLayout {
     }
   }
 
-  static void arrange(const RowList& rows, const BothWays<Scalar>& copies, int stride) {
-    const int columns = padded(rows.columns);
-    transpose(copies.by_row, stride, rows.count, columns, copies.by_column, rows.count);
-    Packing::pack_lines(copies.by_column, columns, rows.count, rows.count, copies.by_column);
-    Packing::pack_lines(copies.by_row, rows.count, columns, stride, copies.by_row);
+  void load_both_ways(const RowList& rows, Scalar factor, int stride,
+                      const BothWays<Scalar>& to) const {
+    Scalar* const copy = kPerWord > 1 ? scratch_.staging : to.by_row;
+    const int size = row_words<Packing>(rows.columns);
+    Packing::read_words(rows, copy, stride);
+    for (int row = 0; factor != 1 && row < rows.count; ++row) {
+      Packing::scale_words(copy + row * stride, size, factor);
+    }
+    transpose(copy, stride, rows.count, size, to.by_column, rows.count);
+    if constexpr (kPerWord > 1) {
+      pair_rows<Packing>(copy, rows.count, rows.columns, stride, to.by_row);
+    }
   }
 
   [[nodiscard]] Operands<Word> by_key(const Scalar* copy, int stride, int columns,
