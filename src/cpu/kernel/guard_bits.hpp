@@ -19,6 +19,14 @@ TILEWISE_INLINE void for_each_guard_word(const core::AttentionProblem& problem, 
   }
 }
 
+// The row's guard bytes, where they lie if they are neighbours there, and else in `spare`. A vector
+// that is loaded from several stores must wait until they have all reached the cache.
+TILEWISE_INLINE u8* guard_bytes(const core::AttentionProblem& problem, i64 index, u8* spare) {
+  return problem.state.column_stride == 1
+             ? reinterpret_cast<u8*>(address_of(problem.state, index + core::kStatisticsWords))
+             : spare;
+}
+
 // `outputs` is padded, and not yet rounded.
 TILEWISE_INLINE void write_guard_bits(const float* outputs, const core::AttentionProblem& problem,
                                       i64 index) {
@@ -33,12 +41,16 @@ TILEWISE_INLINE void write_guard_bits(const float* outputs, const core::Attentio
                       [](std::byte* word, const u8* own) { store(word, load_as<u32>(own)); });
 }
 
-// What rounding took from sum(dO * O) of one row. Both rows are padded with zeros.
-TILEWISE_INLINE float lost_from_dot(const float* outputs, const float* d_out,
-                                    const core::AttentionProblem& problem, i64 index) {
-  u8 bytes[core::kMaxHeadDim];
-  for_each_guard_word(problem, index, bytes,
-                      [](const std::byte* word, u8* own) { store(own, load_as<u32>(word)); });
+// What rounding took from sum(dO * O) of one row, still to be summed over the lanes. Both rows are
+// padded with zeros.
+TILEWISE_INLINE Floats lost_from_dot(const float* outputs, const float* d_out,
+                                     const core::AttentionProblem& problem, i64 index) {
+  u8 gathered[core::kMaxHeadDim];
+  const u8* const bytes = guard_bytes(problem, index, gathered);
+  if (bytes == gathered) {
+    for_each_guard_word(problem, index, gathered,
+                        [](const std::byte* word, u8* own) { store(own, load_as<u32>(word)); });
+  }
   Floats sums{};
   for (int column = 0; column < problem.value_dim; column += kColumnStep) {
     const auto rounded = load_as<Words>(outputs + column);
@@ -48,11 +60,7 @@ TILEWISE_INLINE float lost_from_dot(const float* outputs, const float* d_out,
         (bit_cast<Floats>(whole) - bit_cast<Floats>(rounded)) * load(d_out + column);
     sums += whole != rounded ? lost : Floats{};
   }
-  float sum = 0;
-  for (int lane = 0; lane < kColumnStep; ++lane) {
-    sum += sums[lane];
-  }
-  return sum;
+  return sums;
 }
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

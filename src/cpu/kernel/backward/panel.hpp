@@ -60,9 +60,11 @@ class PanelBackward {
       fill_zero(delta, kPanelRows<Scalar>);
       fill_zero(state.weighted_sum, kPanelRows<Scalar>);
     } else {
-      layout_.dot_outputs(seeing_rows(state, forward_.out, forward_.value_dim, rows), state.d_out,
-                          state.panel.chains, state.weighted_sum);
-      add_guard_bits(state);
+      const RowList outputs = seeing_rows(state, forward_.out, forward_.value_dim, rows);
+      layout_.dot_outputs(outputs, state.d_out, state.panel.chains, state.weighted_sum);
+      if (forward_.has_guard_bits) {
+        add_guard_bits(state, outputs);
+      }
       complete_delta(state);
     }
   }
@@ -152,25 +154,29 @@ class PanelBackward {
     return load_as<Scalar>(address_of(tensor, index_of(tensor, place, column)));
   }
 
-  void add_guard_bits(State& state) const {
+  void add_guard_bits(State& state, const RowList& outputs) const {
     if constexpr (std::is_same_v<Scalar, float>) {
-      for (int row = 0; forward_.has_guard_bits && row < state.panel.rows; ++row) {
-        if (!state.softmax.is_blind(row)) {
-          const RowPlace place = state.panel.places[row];
-          float outputs[core::kMaxHeadDim];
-          float d_out[core::kMaxHeadDim];
-          read_value_row(forward_.out, place, outputs);
-          read_value_row(problem_.d_out, place, d_out);
-          state.weighted_sum[row] +=
-              lost_from_dot(outputs, d_out, forward_, index_of(forward_.state, place));
+      Address d_out[kPanelRows<Scalar>];
+      seeing_rows(state, problem_.d_out, outputs.columns, d_out);
+      const int columns = padded(outputs.columns);
+      float* const output_copy = scratch_.staging;
+      float* const d_out_copy = output_copy + kLanes<float> * columns;
+      for (int first = 0; first < outputs.count; first += kLanes<float>) {
+        read_rows({outputs.tensor, outputs.addresses + first, kLanes<float>, outputs.columns},
+                  output_copy, columns);
+        read_rows({problem_.d_out, d_out + first, kLanes<float>, outputs.columns}, d_out_copy,
+                  columns);
+        Floats lost[kLanes<float>];
+        for (int row = 0; row < kLanes<float>; ++row) {
+          lost[row] =
+              state.softmax.is_blind(first + row)
+                  ? Floats{}
+                  : lost_from_dot(output_copy + row * columns, d_out_copy + row * columns, forward_,
+                                  index_of(forward_.state, state.panel.places[first + row]));
         }
+        store(state.weighted_sum + first, load(state.weighted_sum + first) + sum_each(lost));
       }
     }
-  }
-
-  void read_value_row(const core::Strided& tensor, RowPlace place, Scalar* to) const {
-    const Address address = address_of(tensor, index_of(tensor, place));
-    read_rows({tensor, &address, 1, forward_.value_dim}, to, 0);
   }
 
   void load_statistics(State& state) const {
