@@ -23,6 +23,15 @@ class Prefetcher {
     }
   }
 
+  // Rows of scratch memory that follow each other.
+  template <class Scalar>
+  void add(const Scalar* matrix, Range rows, int columns) {
+    for (i64 row = rows.begin; matrix != nullptr && row < rows.end; ++row) {
+      const Scalar* start = matrix + row * columns;
+      queue_[count_++] = {bit_cast<Address>(start), bit_cast<Address>(start + columns)};
+    }
+  }
+
   void spread_over(int steps) { per_step_ = ceil_div(count_, greater(steps, 1)); }
 
   TILEWISE_INLINE void step() {

@@ -20,6 +20,8 @@ class HeadBackward {
         sequence_(forward_.batch.sequence(task.sequence)),
         rows_(i64{sequence_.queries} * forward_.group_size()),
         stored_keys_(stored_keys_of(forward_.batch, task.sequence)),
+        has_distant_sums_(i64{sequence_.keys} * (forward_.head_dim + forward_.value_dim) >
+                          kMostCachedSums),
         unwritten_tile_(own_tile(0)),
         layout_(forward_, scratch),
         panels_(call, task, scratch, sums, layout_) {}
@@ -52,6 +54,8 @@ class HeadBackward {
 
   // Of each tensor in one turn, so that the prefetcher has room for all.
   static constexpr int kMostPrefetchedKeys = kMaxTileKeys / 4;
+  // More of dK's and dV's sums do not stay in the second-level cache beside a block.
+  static constexpr i64 kMostCachedSums = (512 << 10) / sizeof(Scalar);
 
   [[nodiscard]] bool is_last_wave() const { return task_.wave == task_.shares - 1; }
 
@@ -244,6 +248,10 @@ class HeadBackward {
       Prefetcher prefetcher;
       prefetcher.add(next.key_rows(forward_, share_of(next.keys)));
       prefetcher.add(next.value_rows(forward_, share_of(next.keys)));
+      if (has_distant_sums_) {
+        prefetcher.add(sums_.dk, share_of(next.keys), padded(forward_.head_dim));
+        prefetcher.add(sums_.dv, share_of(next.keys), padded(forward_.value_dim));
+      }
       if (completes_keys) {
         prefetch_rows(call_.problem.dk, share_of(current.keys), forward_.head_dim, prefetcher);
         prefetch_rows(call_.problem.dv, share_of(current.keys), forward_.value_dim, prefetcher);
@@ -273,6 +281,7 @@ class HeadBackward {
   core::Sequence sequence_;
   i64 rows_;
   int stored_keys_;
+  bool has_distant_sums_;
   int unwritten_tile_;
   BackwardLayout<Packing> layout_;
   PanelBackward<Packing> panels_;
