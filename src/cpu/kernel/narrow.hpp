@@ -6,6 +6,10 @@
 #include "cpu/kernel/panel.hpp"
 #include "cpu/kernel/prefetcher.hpp"
 
+#ifdef TILEWISE_BF16_DOT
+#include "cpu/kernel/bf16_pairs.hpp"
+#endif
+
 namespace tilewise::cpu::TILEWISE_ISA {
 
 template <class Scalar>
@@ -32,6 +36,8 @@ struct NarrowKernels {
   // sums += scores x rows
   void (*accumulate)(const RunProduct<Scalar>& run);
   bool unzips;  // the columns of queries and sums are then in Unzipped's order
+  // Null if score() takes them as they are.
+  void (*pack_queries)(Scalar* queries, int count) = nullptr;
 };
 
 // A reader gives the vectors of a row, kStep of them from neighbouring columns.
@@ -63,11 +69,35 @@ struct Unzipped {
   }
 };
 
+#ifdef TILEWISE_BF16_DOT
+// Keys need no widening for the dot product, which halves the scores' multiplications.
+struct BFloat16Reader : Unzipped {
+  // Each vector of even columns takes in the odd ones that follow it.
+  static void pack_queries(float* queries, int count) {
+    for (int at = 0; at < count; at += kStep * kLanes<float>) {
+      Bf16Pairs::pack_lines(queries + at, kStep, kLanes<float>, kLanes<float>, queries + at);
+    }
+  }
+
+  TILEWISE_INLINE static Floats add_pairs(Floats sum, Address key, const float* query) {
+    return dot_bf16_pairs(sum, load_as<Words>(key), load_as<Words>(query));
+  }
+};
+#else
+using BFloat16Reader = Unzipped;
+#endif
+
+template <class Reader>
+concept MultipliesPairs = requires {
+  &Reader::add_pairs;
+};
+
 template <class Scalar, class Reader, int Width>
 class NarrowProducts {
  public:
   static void score(const RunProduct<Scalar>& run, Scalar factor) {
     constexpr int kKeys = kLanes<Scalar> / Width;
+    constexpr int kProducts = MultipliesPairs<Reader> ? 1 : Reader::kStep;
     const i64 columns = run.columns;
     const Scalar* const queries = run.panel_rows;
     for (int first = 0; first < kRunKeys; first += kKeys) {
@@ -76,15 +106,20 @@ class NarrowProducts {
       i64 column = 0;
       do {
         TILEWISE_UNROLL
-        for (int at = 0; at < Reader::kStep * kLanes<Scalar>; ++at) {
+        for (int at = 0; at < kProducts * kLanes<Scalar>; ++at) {
           const int vector = at / kLanes<Scalar>;
           const int lane = at % kLanes<Scalar>;
           const int key = first + lane / Width;
           if (vector == 0 && lane % Width == 0) {
             prefetch_to_second_level(run.ahead[key] + column * kSize);
           }
-          sums[lane] += Reader::read(run.rows[key] + column * kSize, vector) *
-                        load(queries + lane % Width * columns + column + vector * kLanes<Scalar>);
+          const Address row = run.rows[key] + column * kSize;
+          const Scalar* const query = queries + lane % Width * columns + column;
+          if constexpr (MultipliesPairs<Reader>) {
+            sums[lane] = Reader::add_pairs(sums[lane], row, query);
+          } else {
+            sums[lane] += Reader::read(row, vector) * load(query + vector * kLanes<Scalar>);
+          }
         }
         column += kStepColumns;
       } while (column != columns);
@@ -144,8 +179,13 @@ NarrowKernels<Scalar> narrow_kernels_of_width(int width) {
       return narrow_kernels_of_width<Scalar, Reader, Width / 2>(width);
     }
   }
-  return {NarrowProducts<Scalar, Reader, Width>::score,
-          NarrowProducts<Scalar, Reader, Width>::accumulate, Reader::kStep == 2};
+  NarrowKernels<Scalar> kernels{NarrowProducts<Scalar, Reader, Width>::score,
+                                NarrowProducts<Scalar, Reader, Width>::accumulate,
+                                Reader::kStep == 2};
+  if constexpr (MultipliesPairs<Reader>) {
+    kernels.pack_queries = Reader::pack_queries;
+  }
+  return kernels;
 }
 
 // For rows that are stored as `type`.
@@ -156,7 +196,7 @@ NarrowKernels<Scalar> narrow_kernels(core::Element type, bool may_unzip, int wid
       case core::Element::Float16:
         return narrow_kernels_of_width<float, InOrder<Float16>>(width);
       case core::Element::BFloat16:
-        return may_unzip ? narrow_kernels_of_width<float, Unzipped>(width)
+        return may_unzip ? narrow_kernels_of_width<float, BFloat16Reader>(width)
                          : narrow_kernels_of_width<float, InOrder<BFloat16>>(width);
       case core::Element::Float8E4M3:
         return narrow_kernels_of_width<float, InOrder<Float8E4M3>>(width);

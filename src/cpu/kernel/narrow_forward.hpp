@@ -77,6 +77,9 @@ class NarrowForward {
     read_rows(PanelRows(problem_.q, state.panel).list(problem_.head_dim), state.queries, columns);
     Unpacked<Scalar>::scale_words(state.queries, columns * width_, scale_.on_queries);
     reorder<Unzip>(state.queries, columns * width_);
+    if (kernels_.pack_queries != nullptr) {
+      kernels_.pack_queries(state.queries, columns * width_);
+    }
   }
 
   // To or from the order in which the kernels take columns.

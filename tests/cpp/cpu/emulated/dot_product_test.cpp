@@ -11,5 +11,12 @@ TEST(CpuEmulation, BFloat16GoesThroughTheDotProduct) {
   on_every_instruction_set([&] { EXPECT_EQ(call.run().out.get({}), 0); });
 }
 
+TEST(CpuEmulation, BFloat16DecodingScoresGoThroughTheDotProduct) {
+  Call call(DType::BFloat16, {});
+  call.q.fill(0x1p120);
+  call.k.fill(0x1p-130);
+  on_every_instruction_set([&] { EXPECT_EQ(call.run().lse.get({}), 0); });
+}
+
 }  // namespace
 }  // namespace tilewise::cpu_test
