@@ -80,8 +80,8 @@ class ForwardConsumer {
     tile::await<1>(scores);
     weigh(visit, scores, shrink);
     scores.pin();
-    // Otherwise it is faster to let the exponentials sink, and be rounded as they come.
-    if constexpr (Variant::kDropsWeights) {
+    // Exponentials that sink are rounded as they come, which is faster if registers allow it.
+    if constexpr (Variant::kDropsWeights || C.packs_heads) {
       softmax_.finish_exponentials();
     }
     tile::await<0>(output_);
