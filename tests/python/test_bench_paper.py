@@ -109,7 +109,8 @@ def test_explained_bytes_are_set_against_measured_ones(claim, monkeypatch, capsy
     assert len(lines) == 3
     requested, distinct, measured = map(float, re.findall(r"(\S+) GB", lines[0]))
     # In units of one tensor: forward moves 4, and backward 4, 10 and 3 in its three kernels.
-    assert distinct == pytest.approx(21 * 2**27 / 1e9, rel=0.02)
+    # The guard bits are half of one, which is written and read.
+    assert distinct == pytest.approx(22 * 2**27 / 1e9, rel=0.02)
     assert f"absorbs {1 - measured / requested:.0%}" in lines[0]
 
 

@@ -81,7 +81,7 @@ def test_bytes_and_flops_of_full_attention(monkeypatch):
     found = explain((4096, 4096), "backward")
     (forward,) = found.forward
     q, k = (3 * heads * 4096 * 128 * 2 for heads in (6, 2))
-    state = 3 * 6 * 4096 * 8
+    state = 3 * 6 * 4096 * (8 + 128)
     assert forward.distinct_bytes == 2 * q + 2 * k + state
     # Each tile of rows, of each head of a group, loads all of K and V.
     assert forward.requested_bytes == 2 * q + 2 * k * 3 * 4096 // 128 + state
