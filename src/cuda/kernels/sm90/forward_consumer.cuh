@@ -81,7 +81,7 @@ class ForwardConsumer {
     weigh(visit, scores, shrink);
     scores.pin();
     // Exponentials that sink are rounded as they come, which is faster if registers allow it.
-    if constexpr (Variant::kDropsWeights || C.packs_heads) {
+    if constexpr (Variant::kDropsWeights || (C.packs_heads && C.value_dim <= 128)) {
       softmax_.finish_exponentials();
     }
     tile::await<0>(output_);
