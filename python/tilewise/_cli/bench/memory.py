@@ -48,7 +48,7 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     """The most that `call` adds to the memory in use, its result included; None if unknowable."""
     if device.type == "cuda":
         # Autograd's thread holds an earlier call's tensors until it has other work.
-        torch.zeros((), device=device, requires_grad=True).neg().backward()  # type: ignore[no-untyped-call]
+        torch.autograd.backward(torch.zeros((), device=device, requires_grad=True))
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         call()
