@@ -12,9 +12,7 @@ _COORDINATES = ("batch", "head", "query", "key")
 
 
 class DenseBias(NamedTuple):
-    #: Among the captured tensors.
-    place: int
-    #: The part of that tensor which is read.
+    #: The part of the captured tensor which is read.
     slices: tuple[slice, ...]
     #: That part, as (batch, heads, queries, keys).
     view: Tensor
@@ -44,4 +42,4 @@ def find(score_tape: str, captured: Sequence[Tensor], q: Tensor, k: Tensor) -> D
         return None
     slices = tuple(slice(counts[index] if size > 1 else 1) for index, size in axes)
     view = tensor[slices].view([counts[name] if name in names else 1 for name in _COORDINATES])
-    return DenseBias(int(match[1]), slices, view)
+    return DenseBias(slices, view)
