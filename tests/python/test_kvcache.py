@@ -4,6 +4,7 @@ import inspect
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -83,7 +84,9 @@ def check_from_starts(result, q, k, v, starts, ends, **options):
 
 
 @KINDS
-@pytest.mark.parametrize("lengths", [None, 77, [120, 0, 33]], ids=["full", "integer", "tensor"])
+@pytest.mark.parametrize(
+    "lengths", [None, 77, np.int64(5), [120, 0, 33]], ids=["full", "integer", "numpy", "tensor"]
+)
 def test_lengths_of_every_kind(make, kind, lengths):
     cache, q = Cache.random(make, kind), make.normal(3, 1, 8, 64)
     ends = lengths if isinstance(lengths, list) else [lengths or CAPACITY] * 3

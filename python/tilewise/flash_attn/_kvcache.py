@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from tilewise._call import AppendInputs, PagedInputs, PagedOptions
@@ -57,7 +58,9 @@ def flash_attn_with_kvcache(
     """
     runner = runner_for(q, "q")
     table = block_table if cache_batch_idx is None else _as_table(cache_batch_idx, block_table)
-    lengths = _filled(q, cache_seqlens) if isinstance(cache_seqlens, int) else cache_seqlens
+    lengths: Any = cache_seqlens
+    if isinstance(lengths, Integral):
+        lengths = _filled(q, int(lengths))
     options = PagedOptions(causal, softmax_scale, window_of(window_size), cap_of(softcap))
     inputs = PagedInputs(
         q, k_cache, v_cache, table, lengths, cache_leftpad, alibi_slopes=alibi_slopes
