@@ -5,6 +5,7 @@ import math
 import os
 import re
 import signal
+import time
 from functools import partial
 from unittest import mock
 
@@ -336,6 +337,7 @@ def test_without_a_process_group():
 
 
 def die():
+    time.sleep(1)  # A rank that is just sending to this one would notice only at Gloo's timeout.
     os.kill(os.getpid(), signal.SIGKILL)
 
 

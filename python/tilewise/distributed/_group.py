@@ -12,6 +12,7 @@ from torch import Tensor
 Arrival = Callable[[], Sequence[Tensor]]
 
 _NEVER_SENT_TAG = 2**31 - 1
+_TIME_TO_FINISH = timedelta(seconds=10)
 
 
 class Group:
@@ -35,6 +36,7 @@ class Group:
         self.backends = dict(
             entry.split(":") for entry in dist.get_backend_config(group).split(",")
         )
+        self._unfinished: list[dist.Work] = []
 
     def pass_on(self, tensors: Sequence[Tensor]) -> Arrival:
         """Starts to send contiguous tensors to the next rank, and to receive the previous one's."""
@@ -45,10 +47,12 @@ class Group:
         operations += [dist.P2POp(dist.irecv, x, previous, self._group) for x in received]
         with _explaining_lost_ranks():
             transfers = dist.batch_isend_irecv(operations)
+        self._unfinished += transfers
 
         def arrival() -> Sequence[Tensor]:
             with _explaining_lost_ranks():
                 for transfer in transfers:
+                    self._unfinished.remove(transfer)
                     transfer.wait()
             # Only now may the memory that was sent be used again.
             operations.clear()
@@ -77,7 +81,11 @@ class Group:
             raise
 
     def _close_gloo_connections(self) -> None:
-        # Gloo has no call for this, but closes them all when a wait on an open one times out.
+        # Gloo does not wake a rank whose send was under way when its connection closed.
+        while self._unfinished:
+            with suppress(RuntimeError):
+                self._unfinished.pop().wait(_TIME_TO_FINISH)
+        # It has no call for this, but closes them all when a wait on an open one times out.
         for peer in set(self.global_ranks) - {dist.get_rank()}:
             with suppress(RuntimeError):
                 byte = torch.empty(1, dtype=torch.uint8, device="cpu")
