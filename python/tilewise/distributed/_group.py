@@ -85,7 +85,7 @@ class Group:
         while self._unfinished:
             with suppress(RuntimeError):
                 self._unfinished.pop().wait(_TIME_TO_FINISH)
-        # It has no call for this, but closes them all when a wait on an open one times out.
+        # It has no call to close them, but closes all when a wait on an open one times out.
         for peer in set(self.global_ranks) - {dist.get_rank()}:
             with suppress(RuntimeError):
                 byte = torch.empty(1, dtype=torch.uint8, device="cpu")
