@@ -24,7 +24,7 @@ TILEWISE_INLINE Sum sum_in_chains(int chains, int steps, const AddStep& add_step
   return sums[0];
 }
 
-// Sums as sum_in_chains does, with two chains in registers at a time.
+// Sums as sum_in_chains does, with one chain in registers at a time.
 template <class Arithmetic, int Vectors>
 class CarefulProduct {
  public:
@@ -33,69 +33,58 @@ class CarefulProduct {
 
   [[gnu::noinline]] static void assign(const ScoreTile<Scalar>& tile, Factors operands,
                                        Scalar factor, Prefetcher& prefetcher) {
-    for (int key = 0; key < tile.keys; key += kRows, operands.a += kRows * operands.a_row_stride) {
-      if (key % kMicroRows == 0) {
-        prefetcher.step();
-      }
+    for (int key = 0; key < tile.keys;
+         key += kMicroRows, operands.a += kMicroRows * operands.a_row_stride) {
+      prefetcher.step();
       assign_rows(tile.scores + key * kWidth, operands, tile.panel.chains, factor);
     }
   }
 
  private:
-  static constexpr int kRows = kMicroRows / 2;
   static constexpr int kWidth = Vectors * kLanes<Scalar>;
-  using Sums = Vector<Scalar>[kRows][Vectors];
+  using Sums = Vector<Scalar>[kMicroRows][Vectors];
 
   template <class Function>
   TILEWISE_INLINE static void for_each_sum(const Function& function) {
     TILEWISE_UNROLL
-    for (int at = 0; at < kRows * Vectors; ++at) {
+    for (int at = 0; at < kMicroRows * Vectors; ++at) {
       function(at / Vectors, at % Vectors);
     }
   }
 
-  TILEWISE_INLINE static void assign_rows(Scalar* to, const Factors& operands, int chains,
-                                          Scalar factor) {
+  [[gnu::noinline]] static void assign_rows(Scalar* to, const Factors& operands, int chains,
+                                            Scalar factor) {
     // In this order, sums that are to be added follow each other.
-    static constexpr int kFirstChains[kMaxChains / 2] = {0, 4, 2, 6, 1, 5, 3, 7};
+    static constexpr int kOrder[kMaxChains] = {0, 8, 4, 12, 2, 10, 6, 14,
+                                               1, 9, 5, 13, 3, 11, 7, 15};
     Sums waiting[__builtin_ctz(kMaxChains)];  // by level of the tree
-    for (int pair = 0; pair < chains / 2; ++pair) {
+    for (int turn = 0;; ++turn) {
       Sums sums;
-      sum_two_chains(operands, kFirstChains[pair] * chains / kMaxChains, chains, sums);
+      sum_chain(operands, kOrder[turn] * chains / kMaxChains, chains, sums);
       int level = 0;
-      for (; (pair >> level & 1) != 0; ++level) {
+      for (; (turn >> level & 1) != 0; ++level) {
         for_each_sum([&](int row, int vector) TILEWISE_INLINE_LAMBDA {
           sums[row][vector] += waiting[level][row][vector];
+        });
+      }
+      if (turn == chains - 1) {
+        return for_each_sum([&](int row, int vector) TILEWISE_INLINE_LAMBDA {
+          store(to + row * kWidth + vector * kLanes<Scalar>, sums[row][vector] * factor);
         });
       }
       for_each_sum([&](int row, int vector)
                        TILEWISE_INLINE_LAMBDA { waiting[level][row][vector] = sums[row][vector]; });
     }
-    const Sums& total = waiting[__builtin_ctz(chains) - 1];
-    for_each_sum([&](int row, int vector) TILEWISE_INLINE_LAMBDA {
-      store(to + row * kWidth + vector * kLanes<Scalar>, total[row][vector] * factor);
-    });
   }
 
-  TILEWISE_INLINE static void sum_two_chains(const Factors& operands, int first, int chains,
-                                             Sums& sums) {
-    Sums second;
-    for_each_sum([&](int row, int vector) TILEWISE_INLINE_LAMBDA {
-      sums[row][vector] = second[row][vector] = Vector<Scalar>{};
-    });
-    const auto* a = operands.a + first;
-    const auto* b = operands.b + first * kWidth;
-    const int half = chains / 2;
-    int left = operands.steps - first;
-    for (; left > half; left -= chains, a += chains, b += chains * kWidth) {
-      multiply_step<Arithmetic>(sums, a, operands.a_row_stride, b);
-      multiply_step<Arithmetic>(second, a + half, operands.a_row_stride, b + half * kWidth);
-    }
-    if (left > 0) {
-      multiply_step<Arithmetic>(sums, a, operands.a_row_stride, b);
-    }
+  TILEWISE_INLINE static void sum_chain(const Factors& operands, int first, int chains,
+                                        Sums& sums) {
     for_each_sum([&](int row, int vector)
-                     TILEWISE_INLINE_LAMBDA { sums[row][vector] += second[row][vector]; });
+                     TILEWISE_INLINE_LAMBDA { sums[row][vector] = Vector<Scalar>{}; });
+    for (i64 step = first; step < operands.steps; step += chains) {
+      multiply_step<Arithmetic>(sums, operands.a + step, operands.a_row_stride,
+                                operands.b + step * kWidth);
+    }
   }
 };
 
