@@ -15,6 +15,7 @@ inline constexpr int kMaxTileKeys = 256;
 // What holds for all blocks of a forward call.
 struct Tiling {
   int most_rows = 0;  // of all a block's KV heads, in whole panels
+  int most_heads = 0;
   int most_tile_keys = 0;
   bool narrow = true;  // whether few rows may take the narrow layout
 };

@@ -70,6 +70,7 @@ Schedule::Schedule(const core::AttentionProblem& problem, std::span<const Job> j
                              ceil_div<i64>(cut.job->rows, cut.block_rows) *
                                  ceil_div(problem.kv_heads, cut.block_heads) * cut.splits);
     tiling_.most_rows = std::max(tiling_.most_rows, cut.block_rows * cut.block_heads);
+    tiling_.most_heads = std::max(tiling_.most_heads, cut.block_heads);
     tiling_.most_tile_keys = std::max(tiling_.most_tile_keys, cut.tile_keys);
   }
 }

@@ -17,20 +17,20 @@ TILEWISE_INLINE Range trim(Range keys, Range wanted, int step) {
 template <class Scalar>
 class BlockPanels {
  public:
-  // `width_for` gives a panel's width from its rows.
+  // `width_for` gives a panel's width from its rows, which are at most `panel_rows`.
   BlockPanels(const ForwardCall& call, const Block& block, const Scratch<Scalar>& scratch,
-              int (*width_for)(int rows))
+              int panel_rows, int (*width_for)(int rows))
       : call_(call),
         problem_(call.problem),
         block_(block),
         scratch_(scratch),
         sequence_(problem_.batch.sequence(block.readers.sequence)),
         variant_(problem_.features),
-        per_head_(ceil_div(block.rows, kPanelRows<Scalar>)) {
+        per_head_(ceil_div(block.rows, panel_rows)) {
     int rows_before = 0;
     for (int index = 0; index < count(); ++index) {
-      const int first_row = index % per_head_ * kPanelRows<Scalar>;
-      const int rows = lesser(block.rows - first_row, kPanelRows<Scalar>);
+      const int first_row = index % per_head_ * panel_rows;
+      const int rows = lesser(block.rows - first_row, panel_rows);
       PanelState<Scalar>& state = scratch.panels[index];
       state.panel.assign(problem_, block.readers, block.kv_heads.begin + index / per_head_,
                          block.first_row + first_row, rows, width_for(rows));

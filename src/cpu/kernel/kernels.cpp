@@ -23,16 +23,22 @@ void attend(const ForwardCall& call, const Block& block, void* memory) {
   Arena arena(memory);
   const Scratch<Scalar> scratch(call.problem, call.tiling, arena);
   // Only a whole job goes narrow, so that block sizes do not decide how a row is summed.
-  if (call.tiling.narrow && block.first_row == 0 && block.rows <= kMaxNarrowRows<Scalar>) {
-    return NarrowForward<Scalar>(call, block, scratch).run();
-  }
+  const auto is_narrow = [&](int most_panels) {
+    return call.tiling.narrow && block.first_row == 0 &&
+           block.rows <= most_panels * kNarrowPanelRows<Scalar>;
+  };
 #ifdef TILEWISE_BF16_DOT
+  // Only the wide layout has the dot product for values too.
   if constexpr (std::is_same_v<Scalar, float>) {
-    if (call.problem.k.type == core::Element::BFloat16 && !call.problem.batch_invariant) {
+    if (call.problem.k.type == core::Element::BFloat16 && !call.problem.batch_invariant &&
+        !is_narrow(1)) {
       return WideForward<Bf16Pairs>(call, block, scratch).run();
     }
   }
 #endif
+  if (is_narrow(kMostNarrowPanels)) {
+    return NarrowForward<Scalar>(call, block, scratch).run();
+  }
   WideForward<Unpacked<Scalar>>(call, block, scratch).run();
 }
 

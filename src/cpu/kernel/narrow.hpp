@@ -1,5 +1,5 @@
-// The layout for at most half a vector of rows, as in decoding. The head dimension lies along the
-// lanes, which rows would leave mostly empty. Each key is used once, so it is read where it lies.
+// The layout for few rows, as in decoding. The head dimension lies along the lanes, which rows
+// would leave partly empty. A key is used too little to repay a copy, so it is read where it lies.
 #pragma once
 
 #include "cpu/kernel/codecs.hpp"
@@ -13,7 +13,7 @@
 namespace tilewise::cpu::TILEWISE_ISA {
 
 template <class Scalar>
-inline constexpr int kMaxNarrowRows = kLanes<Scalar> / 2;
+inline constexpr int kNarrowPanelRows = kLanes<Scalar> / 2;
 
 // Keys or values are taken in runs of this many.
 inline constexpr int kRunKeys = 16;
@@ -26,7 +26,8 @@ struct RunProduct {
   const Address* ahead;
   int columns;  // whole vectors
   Scalar* scores;
-  Scalar* panel_rows;  // the queries, or the sums of values
+  // The queries, or the sums of values: the first vector of each row, then the second, and so on.
+  Scalar* panel_rows;
 };
 
 template <class Scalar>
@@ -79,8 +80,8 @@ struct BFloat16Reader : Unzipped {
     }
   }
 
-  TILEWISE_INLINE static Floats add_pairs(Floats sum, Address key, const float* query) {
-    return dot_bf16_pairs(sum, load_as<Words>(key), load_as<Words>(query));
+  TILEWISE_INLINE static Floats add_pairs(Floats sum, Address key, Floats query) {
+    return dot_bf16_pairs(sum, load_as<Words>(key), bit_cast<Words>(query));
   }
 };
 #else
@@ -96,33 +97,20 @@ template <class Scalar, class Reader, int Width>
 class NarrowProducts {
  public:
   static void score(const RunProduct<Scalar>& run, Scalar factor) {
-    constexpr int kKeys = kLanes<Scalar> / Width;
-    constexpr int kProducts = MultipliesPairs<Reader> ? 1 : Reader::kStep;
-    const i64 columns = run.columns;
-    const Scalar* const queries = run.panel_rows;
     for (int first = 0; first < kRunKeys; first += kKeys) {
       Vector<Scalar> sums[kLanes<Scalar>];
       clear(sums);
-      i64 column = 0;
+      const Scalar* queries = run.panel_rows;
+      i64 offset = 0;
       do {
         TILEWISE_UNROLL
-        for (int at = 0; at < kProducts * kLanes<Scalar>; ++at) {
-          const int vector = at / kLanes<Scalar>;
-          const int lane = at % kLanes<Scalar>;
-          const int key = first + lane / Width;
-          if (vector == 0 && lane % Width == 0) {
-            prefetch_to_second_level(run.ahead[key] + column * kSize);
-          }
-          const Address row = run.rows[key] + column * kSize;
-          const Scalar* const query = queries + lane % Width * columns + column;
-          if constexpr (MultipliesPairs<Reader>) {
-            sums[lane] = Reader::add_pairs(sums[lane], row, query);
-          } else {
-            sums[lane] += Reader::read(row, vector) * load(query + vector * kLanes<Scalar>);
-          }
+        for (int key = 0; key < kKeys; ++key) {
+          prefetch_to_second_level(run.ahead[first + key] + offset);
         }
-        column += kStepColumns;
-      } while (column != columns);
+        add_products(run.rows + first, offset, queries, sums);
+        queries += Width * kStepColumns;
+        offset += kStepColumns * kSize;
+      } while (offset != run.columns * kSize);
       store(run.scores + first * Width, sum_each(sums) * factor);
     }
   }
@@ -141,17 +129,34 @@ class NarrowProducts {
  private:
   static constexpr i64 kSize = Reader::kSize;
   static constexpr int kStepColumns = Reader::kStep * kLanes<Scalar>;
+  static constexpr int kKeys = kLanes<Scalar> / Width;  // whose scores fill a vector
+
+  // Of one step's columns of each key and each query.
+  TILEWISE_INLINE static void add_products(const Address* keys, i64 offset, const Scalar* queries,
+                                           Vector<Scalar>* sums) {
+    constexpr int kVectors = MultipliesPairs<Reader> ? 1 : Reader::kStep;
+    TILEWISE_UNROLL
+    for (int at = 0; at < kVectors * Width; ++at) {
+      const Vector<Scalar> query = in_register(load(queries + at * kLanes<Scalar>));
+      TILEWISE_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        Vector<Scalar>& sum = sums[key * Width + at % Width];
+        if constexpr (MultipliesPairs<Reader>) {
+          sum = Reader::add_pairs(sum, keys[key] + offset, query);
+        } else {
+          sum += Reader::read(keys[key] + offset, at / Width) * query;
+        }
+      }
+    }
+  }
 
   template <int Vectors>
   TILEWISE_INLINE static void accumulate_columns(const RunProduct<Scalar>& run, i64 column) {
-    const auto sum_at = [first = run.panel_rows + column, columns = i64{run.columns}](int at)
-                            TILEWISE_INLINE_LAMBDA {
-                              return first + at % Width * columns + at / Width * kLanes<Scalar>;
-                            };
+    Scalar* const stored = run.panel_rows + column * Width;
     Vector<Scalar> sums[Width * Vectors];
     TILEWISE_UNROLL
     for (int at = 0; at < Width * Vectors; ++at) {
-      sums[at] = load(sum_at(at));
+      sums[at] = load(stored + at * kLanes<Scalar>);
     }
     const Scalar* weight = run.scores;
     for (int key = 0; key < kRunKeys; ++key, weight += Width) {
@@ -167,12 +172,12 @@ class NarrowProducts {
     }
     TILEWISE_UNROLL
     for (int at = 0; at < Width * Vectors; ++at) {
-      store(sum_at(at), sums[at]);
+      store(stored + at * kLanes<Scalar>, sums[at]);
     }
   }
 };
 
-template <class Scalar, class Reader, int Width = kMaxNarrowRows<Scalar>>
+template <class Scalar, class Reader, int Width = kNarrowPanelRows<Scalar>>
 NarrowKernels<Scalar> narrow_kernels_of_width(int width) {
   if constexpr (Width > 1) {
     if (width < Width) {

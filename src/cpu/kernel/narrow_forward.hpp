@@ -1,6 +1,6 @@
-// The forward pass over one block with a narrow panel for each KV head. It is bound by memory, so
-// it takes a run of keys for all heads before the next: few places are then being read at a time,
-// each in order.
+// The forward pass over one block with a few narrow panels for each KV head. It is bound by memory,
+// so it takes a run of keys for all heads before the next: few places are then being read at a
+// time, each in order.
 #pragma once
 
 #include "cpu/kernel/block_panels.hpp"
@@ -16,19 +16,24 @@ class NarrowForward {
       : problem_(call.problem),
         block_(block),
         scratch_(scratch),
-        panels_(call, block, scratch, width_for),
+        panels_(call, block, scratch, kNarrowPanelRows<Scalar>, width_for),
         scale_(problem_.scale),
         heads_(block.kv_heads.size()),
-        width_(width_for(block.rows)),
-        sums_size_(width_ * padded(problem_.value_dim)),
+        last_width_(scratch.panels[panels_.per_head() - 1].panel.width),
+        head_width_((panels_.per_head() - 1) * kNarrowPanelRows<Scalar> + last_width_),
+        sums_size_(heads_ * head_width_ * padded(problem_.value_dim)),
         in_place_(has_whole_vectors(problem_.k, problem_.head_dim) &&
-                  has_whole_vectors(problem_.v, problem_.value_dim)),
-        kernels_(narrow_kernels<Scalar>(in_place_ ? problem_.k.type : core::Element::Float32,
-                                        may_unzip(problem_), width_)) {}
+                  has_whole_vectors(problem_.v, problem_.value_dim)) {
+    for (int part = 0; part < panels_.per_head(); ++part) {
+      kernels_[part] =
+          narrow_kernels<Scalar>(in_place_ ? problem_.k.type : core::Element::Float32,
+                                 may_unzip(problem_), scratch.panels[part].panel.width);
+    }
+  }
 
   void run() {
-    for (int head = 0; head < heads_; ++head) {
-      start_panel(scratch_.panels[head]);
+    for (int index = 0; index < panels_.count(); ++index) {
+      start_panel(scratch_.panels[index]);
     }
     const Range tiles = panels_.tiles();
     int tile = first_seen_from(tiles.begin);
@@ -39,9 +44,9 @@ class NarrowForward {
       visit_tile(*current, next);
       current = &next;
     }
-    for (int head = 0; head < heads_; ++head) {
-      reorder<Zip>(scratch_.panels[head].outputs, sums_size_);
-      panels_.submit(scratch_.panels[head], 0, scratch_.panels[head].outputs);
+    reorder<Zip>(scratch_.outputs, sums_size_);
+    for (int index = 0; index < panels_.count(); ++index) {
+      panels_.submit(scratch_.panels[index], 0, scratch_.panels[index].outputs);
     }
   }
 
@@ -73,19 +78,27 @@ class NarrowForward {
 
   void start_panel(PanelState<Scalar>& state) const {
     const int columns = padded(problem_.head_dim);
+    const int size = columns * state.panel.width;
     panels_.start(state);
-    read_rows(PanelRows(problem_.q, state.panel).list(problem_.head_dim), state.queries, columns);
-    Unpacked<Scalar>::scale_words(state.queries, columns * width_, scale_.on_queries);
-    reorder<Unzip>(state.queries, columns * width_);
-    if (kernels_.pack_queries != nullptr) {
-      kernels_.pack_queries(state.queries, columns * width_);
+    Scalar* const rows = scratch_.staging;
+    read_rows(PanelRows(problem_.q, state.panel).list(problem_.head_dim), rows, columns);
+    Unpacked<Scalar>::scale_words(rows, size, scale_.on_queries);
+    reorder<Unzip>(rows, size);
+    if (kernels_[0].pack_queries != nullptr) {
+      kernels_[0].pack_queries(rows, size);
+    }
+    Scalar* to = state.queries;
+    for (int column = 0; column < columns; column += kLanes<Scalar>) {
+      for (int at = column; at < size; at += columns, to += kLanes<Scalar>) {
+        store(to, load(rows + at));
+      }
     }
   }
 
   // To or from the order in which the kernels take columns.
   template <template <int> class Pick>
   void reorder(Scalar* rows, int size) const {
-    for (int at = 0; kernels_.unzips && at < size; at += 2 * kLanes<Scalar>) {
+    for (int at = 0; kernels_[0].unzips && at < size; at += 2 * kLanes<Scalar>) {
       const Vector<Scalar> first = load(rows + at);
       const Vector<Scalar> second = load(rows + at + kLanes<Scalar>);
       store(rows + at, shuffle<Pick<0>>(first, second));
@@ -107,56 +120,69 @@ class NarrowForward {
   // For the block's first head.
   [[nodiscard]] const KeyTile<Scalar>& locate(int tile, KeyTile<Scalar>& located) const {
     panels_.locate(tile, block_.kv_heads.begin,
-                   greater(kLineStep * kLanes<Scalar> / width_, kRunKeys), located);
+                   greater(kLineStep * kLanes<Scalar> / last_width_, kRunKeys), located);
     return located;
   }
 
-  [[nodiscard]] Scalar* scores_of(int head, int key = 0) const {
-    return scratch_.scores + (head * block_.tile_keys + key) * width_;
+  // A head's panels are its parts.
+  [[nodiscard]] PanelState<Scalar>& state_of(int head, int part) const {
+    return scratch_.panels[head * panels_.per_head() + part];
   }
 
-  // A tile's own sums follow the outputs of all heads.
-  [[nodiscard]] Scalar* sums_of(int head) const {
-    return scratch_.outputs + (heads_ + head) * sums_size_;
+  [[nodiscard]] Scalar* scores_of(int head, int part, int key = 0) const {
+    return scratch_.scores +
+           (head * head_width_ + part * kNarrowPanelRows<Scalar>)*block_.tile_keys +
+           key * state_of(head, part).panel.width;
+  }
+
+  // A tile's own sums follow the outputs of all panels.
+  [[nodiscard]] Scalar* sums_of(const PanelState<Scalar>& state) const {
+    return state.outputs + sums_size_;
   }
 
   void visit_tile(const KeyTile<Scalar>& tile, const KeyTile<Scalar>& next) const {
     const RowList values = tile.value_rows(problem_, tile.keys);
     for_each_run(tile.key_rows(problem_, tile.keys), values,
-                 [&](int head, int key, const Address* rows, const Address* ahead) {
-                   kernels_.score({rows, ahead, padded(problem_.head_dim), scores_of(head, key),
-                                   scratch_.panels[head].queries},
-                                  scale_.after_product);
+                 [&](int head, int part, int key, const Address* rows, const Address* ahead) {
+                   kernels_[part].score({rows, ahead, padded(problem_.head_dim),
+                                         scores_of(head, part, key), state_of(head, part).queries},
+                                        scale_.after_product);
                  });
     for (int head = 0; head < heads_; ++head) {
-      PanelState<Scalar>& state = scratch_.panels[head];
-      panels_.weigh(state, {state.panel, scores_of(head), tile.keys.begin, tile.keys.size()},
-                    nullptr);
+      for (int part = 0; part < panels_.per_head(); ++part) {
+        PanelState<Scalar>& state = state_of(head, part);
+        panels_.weigh(state,
+                      {state.panel, scores_of(head, part), tile.keys.begin, tile.keys.size()},
+                      nullptr);
+      }
     }
-    fill_zero(sums_of(0), heads_ * sums_size_);
-    for_each_run(values, next.key_rows(problem_, next.keys),
-                 [&](int head, int key, const Address* rows, const Address* ahead) {
-                   kernels_.accumulate({rows, ahead, padded(problem_.value_dim),
-                                        scores_of(head, key), sums_of(head)});
-                 });
-    for (int head = 0; head < heads_; ++head) {
-      add_sums(scratch_.panels[head], sums_of(head));
+    fill_zero(sums_of(scratch_.panels[0]), sums_size_);
+    for_each_run(
+        values, next.key_rows(problem_, next.keys),
+        [&](int head, int part, int key, const Address* rows, const Address* ahead) {
+          kernels_[part].accumulate({rows, ahead, padded(problem_.value_dim),
+                                     scores_of(head, part, key), sums_of(state_of(head, part))});
+        });
+    for (int index = 0; index < panels_.count(); ++index) {
+      add_sums(scratch_.panels[index]);
     }
   }
 
-  void add_sums(const PanelState<Scalar>& state, const Scalar* sums) const {
+  void add_sums(const PanelState<Scalar>& state) const {
     const int columns = padded(problem_.value_dim);
-    Scalar* const outputs = state.outputs;
-    for (int row = 0; row < width_; ++row) {
+    const int width = state.panel.width;
+    for (int row = 0; row < width; ++row) {
       const Scalar rescale = state.rescale[row];
-      for (int at = row * columns; at < (row + 1) * columns; at += kLanes<Scalar>) {
-        store(outputs + at, load(outputs + at) * rescale + load(sums + at));
+      const Scalar* const sums = sums_of(state) + row * kLanes<Scalar>;
+      Scalar* const outputs = state.outputs + row * columns;
+      for (int at = 0; at < columns; at += kLanes<Scalar>) {
+        store(outputs + at, load(outputs + at) * rescale + load(sums + at * width));
       }
     }
   }
 
-  // Calls multiply(head, key, rows, ahead) for each run of `rows` and each head. `ahead` is a later
-  // run of that head, which lies in `following` once `rows` has no more.
+  // Calls multiply(head, part, key, rows, ahead) for each run of `rows` and each panel. `ahead` is
+  // a later run of that head, which lies in `following` once `rows` has no more.
   template <class Multiply>
   void for_each_run(const RowList& rows, const RowList& following, const Multiply& multiply) const {
     const int lead = ceil_div(kLeastRunsAhead, heads_) * kRunKeys;
@@ -174,7 +200,9 @@ class NarrowForward {
         if (!in_place_) {
           copy_and_redirect(rows, current);
         }
-        multiply(head, key, current, ahead);
+        for (int part = 0; part < panels_.per_head(); ++part) {
+          multiply(head, part, key, current, part == 0 ? ahead : current);
+        }
       }
     }
   }
@@ -210,10 +238,11 @@ class NarrowForward {
   BlockPanels<Scalar> panels_;
   SplitScale<Scalar> scale_;
   int heads_;
-  int width_;
-  int sums_size_;  // of one head
+  int last_width_;  // the other panels of a head are full
+  int head_width_;  // of them all
+  int sums_size_;
   bool in_place_;
-  NarrowKernels<Scalar> kernels_;
+  NarrowKernels<Scalar> kernels_[kMostNarrowPanels];
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

@@ -27,6 +27,9 @@ class Arena {
 // As many as the longest vector has lanes.
 inline constexpr int kStagedRows = 16;
 
+// Of one KV head. They have half a wide panel's rows, which leaves room for a tile's own sums.
+inline constexpr int kMostNarrowPanels = kPanelVectors;
+
 // What a panel carries from tile to tile.
 template <class Scalar>
 struct PanelState {
@@ -46,7 +49,8 @@ struct Scratch {
   Scratch(const core::AttentionProblem& problem, const Tiling& tiling, Arena& arena)
       : key_stride(scratch_stride<Scalar>(problem.head_dim)),
         value_stride(scratch_stride<Scalar>(problem.value_dim)),
-        panels(arena.take<PanelState<Scalar>>(tiling.most_rows / kPanelRows<Scalar>)),
+        panels(arena.take<PanelState<Scalar>>(
+            greater(tiling.most_rows / kPanelRows<Scalar>, tiling.most_heads * kMostNarrowPanels))),
         tiles(arena.take<KeyTile<Scalar>>(2)),
         queries(arena.take<Scalar>(tiling.most_rows * padded(problem.head_dim))),
         outputs(arena.take<Scalar>(tiling.most_rows * padded(problem.value_dim))),
@@ -55,7 +59,7 @@ struct Scratch {
         // One wide panel's, or all narrow ones' and a vector.
         scores(arena.take<Scalar>(
             tiling.most_tile_keys *
-                greater(kPanelRows<Scalar>, tiling.most_rows / kPanelVectors / 2) +
+                greater(kPanelRows<Scalar>, tiling.most_heads * kPanelRows<Scalar> / 2) +
             kLanes<Scalar>)),
         operand(arena.take<Scalar>((tiling.most_tile_keys + kColumnStep) * kPanelRows<Scalar>)),
         staging(arena.take<Scalar>(kStagedRows * greater(kMaxTileKeys, core::kMaxPagedHeadDim))) {}

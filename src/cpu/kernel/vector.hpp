@@ -64,6 +64,15 @@ TILEWISE_INLINE Vector<T> load(const T* from) {
   return load_as<Vector<T>>(from);
 }
 
+// GCC would load a vector again as the operand of each instruction that uses it.
+template <class V>
+TILEWISE_INLINE V in_register(V vector) {
+#if TILEWISE_VECTOR_BYTES > 16
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 template <class V>
 TILEWISE_INLINE void store(void* to, const V& value) {
   __builtin_memcpy(to, &value, sizeof(value));

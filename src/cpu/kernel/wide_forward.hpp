@@ -15,7 +15,7 @@ class WideForward {
       : problem_(call.problem),
         block_(block),
         scratch_(scratch),
-        panels_(call, block, scratch, WideLayout<Packing>::width_for),
+        panels_(call, block, scratch, kPanelRows<Scalar>, WideLayout<Packing>::width_for),
         layout_(problem_, scratch),
         tiles_(panels_.tiles()) {}
 
