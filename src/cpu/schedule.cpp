@@ -1,6 +1,7 @@
 #include "cpu/schedule.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 
 #include "core/tile_walk.hpp"
@@ -21,6 +22,8 @@ constexpr int kBlockBytes = 768 << 10;
 constexpr int kMaxBlockPanels = 64;
 // Enough that the last block to finish leaves the other threads idle only briefly.
 constexpr int kBlocksPerThread = 6;
+// Of the busiest thread, over the mean.
+constexpr double kTolerableLoad = 1.1;
 // Keys are split until no panel has more than this share of the work. It is not the thread count,
 // which would then change the bits of a result.
 constexpr int kWantedPanels = 128;
@@ -46,6 +49,18 @@ int whole_part(double value, int most) {
 // Equal pieces, rather than full ones and a small rest.
 int piece_size(i64 total, i64 most) {
   return static_cast<int>(ceil_div(total, ceil_div(total, most)));
+}
+
+// Heads that are neighbours in memory are read fastest together. So a block takes up to `most`
+// rather than `usual`, if whole blocks then make up a thread's share.
+int neighbouring_heads(int kv_heads, double thread_share, int usual, int most) {
+  for (int heads = piece_size(kv_heads, most); heads > usual;
+       heads = piece_size(kv_heads, heads - 1)) {
+    if (std::ceil(thread_share / heads - 0.01) * heads <= kTolerableLoad * thread_share) {
+      return heads;
+    }
+  }
+  return usual;
 }
 
 }  // namespace
@@ -98,13 +113,17 @@ void Schedule::cut_jobs(std::span<const Job> jobs, int panel_rows, int threads) 
     const bool is_short = (head_panels == 1 && !problem_.batch_invariant) ||
                           problem_.blocks.block_keys % kTileKeys != 0;
     cut.tile_keys = forced.tile_keys.value_or(is_short ? kShortTileKeys : kTileKeys);
-    const int panels = forced.block_panels.value_or(whole_part(
-        threads == 1 ? most_panels : total * cut.splits / (whole_cost * threads * kBlocksPerThread),
-        most_panels));
+    const double thread_share = total * cut.splits / (whole_cost * threads);  // in such panels
+    const int panels = forced.block_panels.value_or(
+        threads == 1 ? most_panels : whole_part(thread_share / kBlocksPerThread, most_panels));
     const int head_share = piece_size(head_panels, panels);
     cut.block_rows = head_share * panel_rows;
     if (head_panels == 1) {
       cut.block_heads = piece_size(problem_.kv_heads, panels);
+      if (!forced.block_panels && problem_.k.head_stride < problem_.k.row_stride) {
+        cut.block_heads =
+            neighbouring_heads(problem_.kv_heads, thread_share, cut.block_heads, most_panels);
+      }
     }
     cut.block_cost = whole_cost / cut.splits * head_share * cut.block_heads;
     cuts_.push_back(cut);
