@@ -27,27 +27,44 @@ TILEWISE_INLINE void encode(const Scalar* from, void* to) {
   }
 }
 
+// Whether a row can be moved in whole vectors, of which the last may overlap the one before.
+TILEWISE_INLINE bool has_vectors(int columns, i64 column_stride) {
+  return column_stride == 1 && columns >= kColumnStep;
+}
+
+template <class Codec, class T>
+TILEWISE_INLINE void gather_row(Address from, int columns, i64 column_stride, T* to) {
+  using Stored = typename Codec::Stored;
+  const i64 step = column_stride * i64{sizeof(Stored)};
+  for (int column = 0; column < columns; column += kColumnStep) {
+    std::byte gathered[kColumnStep * sizeof(Stored)] = {};
+    for (int lane = 0; lane < lesser(kColumnStep, columns - column); ++lane) {
+      store(gathered + lane * sizeof(Stored), load_as<Stored>(from + (column + lane) * step));
+    }
+    decode<Codec>(gathered, to + column);
+  }
+}
+
 template <class Codec, class T>
 void read_rows_as(const RowList& rows, T* to, i64 to_stride) {
-  using Stored = typename Codec::Stored;
+  constexpr i64 kSize = sizeof(typename Codec::Stored);
   const int columns = rows.columns;
-  const i64 step = rows.tensor.column_stride * i64{sizeof(Stored)};
-  const int adjacent = rows.tensor.column_stride == 1 ? columns - columns % kColumnStep : 0;
+  const i64 last = columns - kColumnStep;
+  const bool by_vectors = has_vectors(columns, rows.tensor.column_stride);
   for (int row = 0; row < rows.count; ++row, to += to_stride) {
     const Address from = rows.addresses[row];
     if (from == nullptr) {
       fill_zero(to, padded(columns));
-      continue;
-    }
-    for (int column = 0; column < adjacent; column += kColumnStep) {
-      decode<Codec>(from + column * sizeof(Stored), to + column);
-    }
-    for (int column = adjacent; column < columns; column += kColumnStep) {
-      std::byte gathered[kColumnStep * sizeof(Stored)] = {};
-      for (int lane = 0; lane < lesser(kColumnStep, columns - column); ++lane) {
-        store(gathered + lane * sizeof(Stored), load_as<Stored>(from + (column + lane) * step));
+    } else if (by_vectors) {
+      for (i64 column = 0; column < last; column += kColumnStep) {
+        decode<Codec>(from + column * kSize, to + column);
       }
-      decode<Codec>(gathered, to + column);
+      if (columns % kColumnStep != 0) {
+        store(to + padded(columns) - kColumnStep, Vector<T, kColumnStep>{});
+      }
+      decode<Codec>(from + last * kSize, to + last);
+    } else {
+      gather_row<Codec>(from, columns, rows.tensor.column_stride, to);
     }
   }
 }
@@ -55,15 +72,19 @@ void read_rows_as(const RowList& rows, T* to, i64 to_stride) {
 template <class Codec, class Scalar>
 void write_row_as(const Scalar* from, int columns, std::byte* to, i64 column_stride) {
   using Stored = typename Codec::Stored;
-  const int adjacent = column_stride == 1 ? columns - columns % kColumnStep : 0;
-  for (int column = 0; column < adjacent; column += kColumnStep) {
-    encode<Codec>(from + column, to + column * sizeof(Stored));
+  constexpr i64 kSize = sizeof(Stored);
+  if (has_vectors(columns, column_stride)) {
+    const i64 last = columns - kColumnStep;
+    for (i64 column = 0; column < last; column += kColumnStep) {
+      encode<Codec>(from + column, to + column * kSize);
+    }
+    return encode<Codec>(from + last, to + last * kSize);
   }
-  for (int column = adjacent; column < columns; column += kColumnStep) {
+  for (int column = 0; column < columns; column += kColumnStep) {
     Stored encoded[kColumnStep];
     encode<Codec>(from + column, encoded);
     for (int lane = 0; lane < lesser(kColumnStep, columns - column); ++lane) {
-      store(to + (column + lane) * column_stride * i64{sizeof(Stored)}, encoded[lane]);
+      store(to + (column + lane) * column_stride * kSize, encoded[lane]);
     }
   }
 }
