@@ -24,10 +24,10 @@ class NarrowForward {
         sums_size_(heads_ * head_width_ * padded(problem_.value_dim)),
         in_place_(has_whole_vectors(problem_.k, problem_.head_dim) &&
                   has_whole_vectors(problem_.v, problem_.value_dim)) {
-    for (int part = 0; part < panels_.per_head(); ++part) {
-      kernels_[part] =
+    for (int panel = 0; panel < panels_.per_head(); ++panel) {
+      kernels_[panel] =
           narrow_kernels<Scalar>(in_place_ ? problem_.k.type : core::Element::Float32,
-                                 may_unzip(problem_), scratch.panels[part].panel.width);
+                                 may_unzip(problem_), scratch.panels[panel].panel.width);
     }
   }
 
@@ -124,15 +124,15 @@ class NarrowForward {
     return located;
   }
 
-  // A head's panels are its parts.
-  [[nodiscard]] PanelState<Scalar>& state_of(int head, int part) const {
-    return scratch_.panels[head * panels_.per_head() + part];
+  // `panel` counts among the head's own.
+  [[nodiscard]] PanelState<Scalar>& state_of(int head, int panel) const {
+    return scratch_.panels[head * panels_.per_head() + panel];
   }
 
-  [[nodiscard]] Scalar* scores_of(int head, int part, int key = 0) const {
+  [[nodiscard]] Scalar* scores_of(int head, int panel, int key = 0) const {
     return scratch_.scores +
-           (head * head_width_ + part * kNarrowPanelRows<Scalar>)*block_.tile_keys +
-           key * state_of(head, part).panel.width;
+           (head * head_width_ + panel * kNarrowPanelRows<Scalar>)*block_.tile_keys +
+           key * state_of(head, panel).panel.width;
   }
 
   // A tile's own sums follow the outputs of all panels.
@@ -143,25 +143,26 @@ class NarrowForward {
   void visit_tile(const KeyTile<Scalar>& tile, const KeyTile<Scalar>& next) const {
     const RowList values = tile.value_rows(problem_, tile.keys);
     for_each_run(tile.key_rows(problem_, tile.keys), values,
-                 [&](int head, int part, int key, const Address* rows, const Address* ahead) {
-                   kernels_[part].score({rows, ahead, padded(problem_.head_dim),
-                                         scores_of(head, part, key), state_of(head, part).queries},
-                                        scale_.after_product);
+                 [&](int head, int panel, int key, const Address* rows, const Address* ahead) {
+                   kernels_[panel].score(
+                       {rows, ahead, padded(problem_.head_dim), scores_of(head, panel, key),
+                        state_of(head, panel).queries},
+                       scale_.after_product);
                  });
     for (int head = 0; head < heads_; ++head) {
-      for (int part = 0; part < panels_.per_head(); ++part) {
-        PanelState<Scalar>& state = state_of(head, part);
+      for (int panel = 0; panel < panels_.per_head(); ++panel) {
+        PanelState<Scalar>& state = state_of(head, panel);
         panels_.weigh(state,
-                      {state.panel, scores_of(head, part), tile.keys.begin, tile.keys.size()},
+                      {state.panel, scores_of(head, panel), tile.keys.begin, tile.keys.size()},
                       nullptr);
       }
     }
     fill_zero(sums_of(scratch_.panels[0]), sums_size_);
     for_each_run(
         values, next.key_rows(problem_, next.keys),
-        [&](int head, int part, int key, const Address* rows, const Address* ahead) {
-          kernels_[part].accumulate({rows, ahead, padded(problem_.value_dim),
-                                     scores_of(head, part, key), sums_of(state_of(head, part))});
+        [&](int head, int panel, int key, const Address* rows, const Address* ahead) {
+          kernels_[panel].accumulate({rows, ahead, padded(problem_.value_dim),
+                                      scores_of(head, panel, key), sums_of(state_of(head, panel))});
         });
     for (int index = 0; index < panels_.count(); ++index) {
       add_sums(scratch_.panels[index]);
@@ -181,7 +182,7 @@ class NarrowForward {
     }
   }
 
-  // Calls multiply(head, part, key, rows, ahead) for each run of `rows` and each panel. `ahead` is
+  // Calls multiply(head, panel, key, rows, ahead) for each run of `rows` and each panel. `ahead` is
   // a later run of that head, which lies in `following` once `rows` has no more.
   template <class Multiply>
   void for_each_run(const RowList& rows, const RowList& following, const Multiply& multiply) const {
@@ -200,8 +201,8 @@ class NarrowForward {
         if (!in_place_) {
           copy_and_redirect(rows, current);
         }
-        for (int part = 0; part < panels_.per_head(); ++part) {
-          multiply(head, part, key, current, part == 0 ? ahead : current);
+        for (int panel = 0; panel < panels_.per_head(); ++panel) {
+          multiply(head, panel, key, current, panel == 0 ? ahead : current);
         }
       }
     }

@@ -42,7 +42,7 @@ TEST_P(CpuForward, EveryRowCountOfAPanel) {
 }
 
 TEST_P(CpuForward, DecodeReadsKeysInPlace) {
-  for (const int group : {1, 2, 3, 4, 7, 8}) {
+  for (const int group : {1, 2, 3, 4, 7, 8, 9, 18, 24}) {
     SCOPED_TRACE("group " + std::to_string(group));
     const Sizes sizes{.keys = 270, .heads = 3 * group, .kv_heads = 3, .dim = 32, .value_dim = 80};
     Call call(GetParam(), sizes, group % 2 == 0 ? Storage::Contiguous : Storage::Unaligned);

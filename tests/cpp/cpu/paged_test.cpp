@@ -234,8 +234,8 @@ TEST_P(CpuPaged, BatchInvariantRowsKeepTheirBits) {
     }
     const bool float8 = group == 2 && takes_float8();
     const PagedCall whole(dense, {.float8 = float8, .batch_invariant = true});
-    const std::vector<std::pair<int, int>> ranges{{0, 1},   {127, 1}, {127, 2},
-                                                  {201, 7}, {90, 61}, {289, 1}};
+    const std::vector<std::pair<int, int>> ranges{{0, 1},   {127, 1}, {127, 2}, {201, 7},
+                                                  {125, 5}, {90, 61}, {289, 1}};
     std::vector<PagedCall> chunks;
     for (const auto& [first, queries] : ranges) {
       const int seed = static_cast<int>(chunks.size());

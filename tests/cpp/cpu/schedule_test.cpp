@@ -4,7 +4,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <numeric>
 
+#include "dice.hpp"
 #include "paths.hpp"
 
 namespace tilewise::cpu_test {
@@ -22,6 +24,8 @@ core::AttentionProblem decoding(const std::vector<int>& lengths) {
   problem.heads = 4 * kKvHeads;
   problem.kv_heads = kKvHeads;
   problem.head_dim = problem.value_dim = 128;
+  problem.k.head_stride = 128;
+  problem.k.row_stride = 128 * kKvHeads;
   return problem;
 }
 
@@ -46,6 +50,37 @@ TEST(CpuSchedule, ThreadsShareASkewedBatchEqually) {
     EXPECT_LE(std::ranges::max(reads_by_thread(decoding(lengths), threads)), 1.05 * total / threads)
         << threads;
   }
+}
+
+TEST(CpuSchedule, ThreadsShareAFewSequencesNearlyEqually) {
+  constexpr unsigned kBatches = 500;
+  double mean_load = 0;
+  for (unsigned seed = 0; seed < kBatches; ++seed) {
+    Dice dice(seed);
+    const int threads = dice.between(2, 8);
+    std::vector<int> lengths(dice.between(threads, 3 * threads));
+    std::ranges::generate(lengths, [&] { return dice.between(200, 3000); });
+    const double mean = 1.0 * std::reduce(lengths.begin(), lengths.end()) * kKvHeads / threads;
+    const double load = std::ranges::max(reads_by_thread(decoding(lengths), threads)) / mean;
+    EXPECT_LE(load, 1.25) << seed;
+    mean_load += load / kBatches;
+  }
+  EXPECT_LE(mean_load, 1.05);
+}
+
+TEST(CpuSchedule, HeadsThatAreNeighboursInMemoryStayTogether) {
+  const ScopedVariable unforced("TILEWISE_FORCE", "");
+  const std::vector<int> lengths{1000};
+  core::AttentionProblem problem = decoding(lengths);
+  const std::vector<cpu::Job> jobs = cpu::list_jobs(problem);
+  const auto heads_in_a_block = [&](int threads) {
+    return cpu::Schedule(problem, jobs, kPanelRows, threads).block(0).kv_heads.size();
+  };
+  EXPECT_EQ(heads_in_a_block(2), 4);
+  EXPECT_EQ(heads_in_a_block(4), 2);
+  EXPECT_EQ(heads_in_a_block(8), 1);
+  std::swap(problem.k.head_stride, problem.k.row_stride);
+  EXPECT_EQ(heads_in_a_block(2), 1);
 }
 
 TEST(CpuSchedule, ASharedPrefixIsReadOnce) {
