@@ -7,13 +7,6 @@
 
 namespace tilewise::cpu::TILEWISE_ISA {
 
-// The part of `keys` that is `wanted`, widened to whole steps.
-TILEWISE_INLINE Range trim(Range keys, Range wanted, int step) {
-  const Range common = overlap(keys, wanted);
-  return common.size() == 0 ? Range{}
-                            : Range{common.begin / step * step, round_up(common.end, step)};
-}
-
 template <class Scalar>
 class BlockPanels {
  public:
@@ -103,11 +96,11 @@ class BlockPanels {
     }
   }
 
-  // For up to a vector's worth of rows, whose padded outputs follow each other.
-  void submit(const PanelState<Scalar>& state, int first_row, const Scalar* outputs) const {
+  void submit(const PanelState<Scalar>& state) const {
     const Results<Scalar> results(call_, variant_);
     const Panel<Scalar>& panel = state.panel;
-    for (int row = first_row; row < lesser(first_row + kLanes<Scalar>, panel.rows); ++row) {
+    const Scalar* outputs = state.outputs;
+    for (int row = 0; row < panel.rows; ++row) {
       results.submit(panel.places[row], block_.part, {state.softmax.row(panel, row), outputs});
       outputs += padded(problem_.value_dim);
     }

@@ -46,7 +46,7 @@ class NarrowForward {
     }
     reorder<Zip>(scratch_.outputs, sums_size_);
     for (int index = 0; index < panels_.count(); ++index) {
-      panels_.submit(scratch_.panels[index], 0, scratch_.panels[index].outputs);
+      panels_.submit(scratch_.panels[index]);
     }
   }
 

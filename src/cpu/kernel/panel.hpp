@@ -6,7 +6,7 @@
 namespace tilewise::cpu::TILEWISE_ISA {
 
 // The micro-kernel holds kPanelVectors x kMicroRows sums in registers, and leaves room for one
-// line and a broadcast. It steps through keys, and through the padded columns of V.
+// line and a broadcast.
 inline constexpr int kMicroRows = lesser(kRegisters / 4, kColumnStep);
 inline constexpr int kPanelVectors = lesser((kRegisters - 1) / (kMicroRows + 1), 5);
 
@@ -42,6 +42,13 @@ TILEWISE_INLINE int chains_for(const core::AttentionProblem& problem,
 
 TILEWISE_INLINE Range overlap(Range a, Range b) {
   return {greater(a.begin, b.begin), lesser(a.end, b.end)};
+}
+
+// The part of `keys` that is `wanted`, widened to whole steps.
+TILEWISE_INLINE Range trim(Range keys, Range wanted, int step) {
+  const Range common = overlap(keys, wanted);
+  return common.size() == 0 ? Range{}
+                            : Range{common.begin / step * step, round_up(common.end, step)};
 }
 
 // What a row of a block stands for.

@@ -38,7 +38,7 @@ struct PanelState {
   RowTerms<Scalar> row_terms;
   alignas(kCacheLine) Scalar rescale[kPanelRows<Scalar>];  // by lane, for the current tile
   Scalar* queries;
-  Scalar* outputs;
+  Scalar* outputs;  // padded rows
   bool started;
   bool finished;
 };
@@ -74,7 +74,7 @@ struct Scratch {
   Scalar* values;
   Scalar* scores;
   Scalar* operand;
-  Scalar* staging;  // a few rows, on their way to or from a transposition, or into strips
+  Scalar* staging;  // a few rows, on their way to being transposed or paired
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

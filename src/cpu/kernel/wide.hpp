@@ -1,10 +1,11 @@
-// The layout for many rows. Both products are computed transposed, with rows along the lanes:
-// Sᵀ = K Qᵀ and Oᵀ += Vᵀ Pᵀ. K and V are only ever broadcast, so they need no transposition.
+// The layout for many rows. Sᵀ = K Qᵀ has rows along the lanes, and O += P V the head dimension, so
+// only Q is ever transposed.
 #pragma once
 
 #include "cpu/kernel/careful_product.hpp"
 #include "cpu/kernel/packed_rows.hpp"
 #include "cpu/kernel/prefetcher.hpp"
+#include "cpu/kernel/product.hpp"
 #include "cpu/kernel/scale.hpp"
 #include "cpu/kernel/scratch.hpp"
 
@@ -20,9 +21,10 @@ class WideLayout {
 
   static int width_for(int rows) { return round_up(rows, kLanes<Scalar>); }
 
-  // How often score() and accumulate() together step the prefetcher for a whole tile.
-  [[nodiscard]] int prefetch_steps(int keys) const {
-    return (keys + problem_.value_dim) / kMicroRows;
+  // About how often score() and accumulate() together step the prefetcher.
+  [[nodiscard]] int prefetch_steps(const Panel<Scalar>& panel, int keys) const {
+    const int strips = ceil_div(problem_.value_dim, (kPanelVectors + 1) * kLanes<Scalar>);
+    return (keys + panel.rows * strips) / kMicroRows;
   }
 
   void load_queries(const RowList& rows, const PanelState<Scalar>& state) const {
@@ -36,9 +38,7 @@ class WideLayout {
     const int first = part.begin - tile.keys.begin;
     Packing::read_words(tile.key_rows(problem_, part), tile.k_copy + first * scratch_.key_stride,
                         scratch_.key_stride);
-    for (int key = part.begin; key < part.end; key += kMicroRows) {
-      load_values(tile, key);
-    }
+    load_values(tile, part);
   }
 
   // Also writes each lane's greatest score to `max`, which is cheap while they are in registers.
@@ -57,45 +57,56 @@ class WideLayout {
 
   // outputs = outputs * rescale + packed weights x values
   void accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
-                  const ScoreTile<Scalar>& weights, const Scalar* rescale,
-                  Prefetcher& prefetcher) const {
-    with_vectors(weights.panel, [&](auto vectors) {
-      accumulate<vectors()>(state, source, weights, rescale, prefetcher);
-    });
-  }
-
-  // A vector's worth of output rows from `first_row` on, each padded.
-  [[nodiscard]] const Scalar* output_rows(const PanelState<Scalar>& state, int first_row) const {
-    const int columns = padded(problem_.value_dim);
-    transpose(state.outputs + first_row, state.panel.width, columns, kLanes<Scalar>,
-              scratch_.staging, columns);
-    return scratch_.staging;
+                  const ScoreTile<Scalar>& weights, Prefetcher& prefetcher) const {
+    const Panel<Scalar>& panel = state.panel;
+    const Range keys{weights.first_key, weights.first_key + weights.keys};
+    // At an edge of the band, each few rows take only the keys that they see.
+    const bool at_edge = overlap(keys, panel.seen_by_all).size() < keys.size();
+    const int step = at_edge ? 2 * kMicroRows : panel.rows;
+    for (int row = 0; row < panel.rows; row += step) {
+      const Range rows{row, lesser(row + step, panel.rows)};
+      const Range seen = trim(keys, {panel.begin[row], panel.end[rows.end - 1]}, kPerWord);
+      if (seen.size() > 0) {
+        accumulate_rows(state, source, weights, rows, seen, prefetcher);
+      }
+    }
   }
 
  private:
   static constexpr int kPerWord = Packing::kPerWord;
 
-  // V is copied into strips of kMicroRows columns, so that a micro-kernel reads one in order and
-  // leaves the first-level cache to the weights.
-  static Scalar* value_strip(const KeyTile<Scalar>& tile, int key, int column) {
-    return tile.v_copy + column * tile.keys.size() +
-           (key - tile.keys.begin) / kPerWord * kMicroRows;
+  [[nodiscard]] Scalar* value_line(const KeyTile<Scalar>& tile, int key) const {
+    return tile.v_copy + (key - tile.keys.begin) / kPerWord * scratch_.value_stride;
   }
 
-  void load_values(const KeyTile<Scalar>& tile, int first_key) const {
-    const int columns = padded(problem_.value_dim);
-    Scalar* const rows = scratch_.staging;
-    Packing::read_words(tile.value_rows(problem_, {first_key, first_key + kMicroRows}), rows,
-                        columns);
-    const int strip_size = tile.keys.size() * kMicroRows;
-    Scalar* strip = value_strip(tile, first_key, 0);
-    for (int column = 0; column < columns; column += kMicroRows, strip += strip_size) {
-      TILEWISE_UNROLL
-      for (int line = 0; line < kMicroRows / kPerWord; ++line) {
-        Packing::template copy_line<kMicroRows>(rows + line * kPerWord * columns, columns, column,
-                                                strip + line * kMicroRows);
+  void load_values(const KeyTile<Scalar>& tile, Range part) const {
+    const int stride = scratch_.value_stride;
+    if constexpr (kPerWord == 1) {
+      Packing::read_words(tile.value_rows(problem_, part), value_line(tile, part.begin), stride);
+    } else {
+      for (int key = part.begin; key < part.end; key += kMicroRows) {
+        Packing::read_words(tile.value_rows(problem_, {key, key + kMicroRows}), scratch_.staging,
+                            stride);
+        pair_rows<Packing>(scratch_.staging, kMicroRows, problem_.value_dim, stride,
+                           value_line(tile, key));
       }
     }
+  }
+
+  void accumulate_rows(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
+                       const ScoreTile<Scalar>& weights, Range rows, Range keys,
+                       Prefetcher& prefetcher) const {
+    const int columns = padded(problem_.value_dim);
+    const int width = state.panel.width;
+    const Scalar* const first =
+        weights.scores + (keys.begin - weights.first_key) / kPerWord * width;
+    Product<Packing>::rescale_and_add(
+        {state.outputs + rows.begin * columns, round_up(rows.size(), kRowStep<Scalar>), columns},
+        state.rescale + rows.begin,
+        {Packing::as_words(first + rows.begin), 1, width,
+         Packing::as_words(value_line(source, keys.begin)), scratch_.value_stride,
+         keys.size() / kPerWord},
+        prefetcher);
   }
 
   [[nodiscard]] Operands<typename Packing::Word> score_operands(
@@ -145,24 +156,6 @@ class WideLayout {
             if (row == kMicroRows - 1) {
               store(max + lane, greatest[vector]);
             }
-          });
-    }
-  }
-
-  template <int Vectors>
-  [[gnu::noinline]] void accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
-                                    const ScoreTile<Scalar>& weights, const Scalar* rescale,
-                                    Prefetcher& prefetcher) const {
-    constexpr int kWidth = Vectors * kLanes<Scalar>;
-    for (int column = 0; column < problem_.value_dim; column += kMicroRows) {
-      prefetcher.step();
-      Scalar* const outputs = state.outputs + column * kWidth;
-      multiply<Packing, kMicroRows, Vectors>(
-          {Packing::as_words(value_strip(source, weights.first_key, column)), 1, kMicroRows,
-           Packing::as_words(weights.scores), kWidth, weights.keys / kPerWord},
-          [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
-            Scalar* const output = outputs + row * kWidth + vector * kLanes<Scalar>;
-            store(output, load(output) * load(rescale + vector * kLanes<Scalar>) + sum);
           });
     }
   }

@@ -104,19 +104,17 @@ class WideForward {
 
   void attend(PanelState<Scalar>& state, const KeyTile<Scalar>& source, Prefetcher& prefetcher) {
     const Range keys = trim(source.keys, state.panel.seen_by_any, kMicroRows);
-    prefetcher.spread_over(layout_.prefetch_steps(keys.size()));
+    prefetcher.spread_over(layout_.prefetch_steps(state.panel, keys.size()));
     const ScoreTile<Scalar> tile{state.panel, scratch_.scores, keys.begin, keys.size()};
     alignas(kCacheLine) Scalar max[kPanelRows<Scalar>];
     layout_.score(state, source, tile, max, prefetcher);
     panels_.template weigh<Packing>(state, tile, max);
-    layout_.accumulate(state, source, tile, state.rescale, prefetcher);
+    layout_.accumulate(state, source, tile, prefetcher);
   }
 
   void finish_panel(PanelState<Scalar>& state) const {
     state.finished = true;
-    for (int first_row = 0; first_row < state.panel.rows; first_row += kLanes<Scalar>) {
-      panels_.submit(state, first_row, layout_.output_rows(state, first_row));
-    }
+    panels_.submit(state);
   }
 
   const core::AttentionProblem& problem_;

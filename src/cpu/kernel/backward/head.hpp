@@ -75,14 +75,6 @@ class HeadBackward {
     return ceil_div(tile - hand, task_.shares) * task_.shares + hand;
   }
 
-  // The part of `keys` that is `wanted`, widened to what the micro-kernels can step through.
-  static Range trim(Range keys, Range wanted) {
-    const Range common = overlap(keys, wanted);
-    return common.size() == 0
-               ? Range{}
-               : Range{common.begin / kMicroRows * kMicroRows, round_up(common.end, kMicroRows)};
-  }
-
   void clear_sums(Scalar* sums, int columns) const {
     const i64 size = call_.tile_keys * padded(columns);
     const int tiles = sums == nullptr ? 0 : ceil_div(sequence_.keys, call_.tile_keys);
@@ -189,7 +181,7 @@ class HeadBackward {
       layout_.load_keys(located);
       while (!slots.empty()) {
         State& state = scratch_.panels[slots.take_first()];
-        panels_.add_to_weighted_sum(state, trim(located.keys, state.panel.seen_by_any));
+        panels_.add_to_weighted_sum(state, trim(located.keys, state.panel.seen_by_any, kMicroRows));
       }
     }
     for_each_peaked([&](State& state) { panels_.complete_delta(state); });
@@ -208,7 +200,7 @@ class HeadBackward {
     buffer_ ^= 1;
     KeyTile<Scalar>& located = scratch_.tiles[buffer_];
     located.kv_head = task_.kv_head;
-    located.keys = trim({tile * call_.tile_keys, (tile + 1) * call_.tile_keys}, wanted);
+    located.keys = trim({tile * call_.tile_keys, (tile + 1) * call_.tile_keys}, wanted, kMicroRows);
     locate_keys(forward_, task_.sequence, sequence_, wanted, located);
     return located;
   }
@@ -266,7 +258,7 @@ class HeadBackward {
       if (!state.started) {
         panels_.start(state);
       }
-      panels_.visit(state, trim(current.keys, state.panel.seen_by_any), prefetcher);
+      panels_.visit(state, trim(current.keys, state.panel.seen_by_any, kMicroRows), prefetcher);
       if (finishes) {
         panels_.write_dq(state);
       }

@@ -3,10 +3,10 @@
 // have the head dimension along them, so that no score tile is ever transposed.
 #pragma once
 
-#include "cpu/kernel/backward/product.hpp"
 #include "cpu/kernel/backward/scratch.hpp"
 #include "cpu/kernel/careful_product.hpp"
 #include "cpu/kernel/packed_rows.hpp"
+#include "cpu/kernel/product.hpp"
 #include "cpu/kernel/scale.hpp"
 
 namespace tilewise::cpu::TILEWISE_ISA {
