@@ -22,6 +22,8 @@ constexpr int kBlockBytes = 768 << 10;
 constexpr int kMaxBlockPanels = 64;
 // Enough that the last block to finish leaves the other threads idle only briefly.
 constexpr int kBlocksPerThread = 6;
+// So many share a copy of K and V that more would gain little.
+constexpr int kThriftyPanels = 8;
 // Of the busiest thread, over the mean.
 constexpr double kTolerableLoad = 1.1;
 // Keys are split until no panel has more than this share of the work. It is not the thread count,
@@ -51,16 +53,23 @@ int piece_size(i64 total, i64 most) {
   return static_cast<int>(ceil_div(total, ceil_div(total, most)));
 }
 
-// Heads that are neighbours in memory are read fastest together. So a block takes up to `most`
-// rather than `usual`, if whole blocks then make up a thread's share.
-int neighbouring_heads(int kv_heads, double thread_share, int usual, int most) {
-  for (int heads = piece_size(kv_heads, most); heads > usual;
-       heads = piece_size(kv_heads, heads - 1)) {
-    if (std::ceil(thread_share / heads - 0.01) * heads <= kTolerableLoad * thread_share) {
-      return heads;
+// A larger piece of `total` than the `usual` one, if whole pieces of that size make up a thread's
+// share. Small ones even out the threads' loads, but each reads its keys for less work.
+int coarser_piece(i64 total, int usual, int most, double thread_share) {
+  for (int size = piece_size(total, most); size > usual; size = piece_size(total, size - 1)) {
+    if (std::ceil(thread_share / size - 0.01) * size <= kTolerableLoad * thread_share) {
+      return size;
     }
   }
   return usual;
+}
+
+// Whether its first and last rows see about as many keys as all together.
+bool has_even_rows(const core::AttentionProblem& problem, const Job& job) {
+  const core::Sequence sequence = problem.batch.sequence(job.sequence);
+  const int least = std::min(problem.band.keys(sequence, 0).size(),
+                             problem.band.keys(sequence, sequence.queries - 1).size());
+  return !problem.is_sparse() && least * kTolerableLoad >= job.keys.size();
 }
 
 }  // namespace
@@ -116,15 +125,19 @@ void Schedule::cut_jobs(std::span<const Job> jobs, int panel_rows, int threads) 
     const double thread_share = total * cut.splits / (whole_cost * threads);  // in such panels
     const int panels = forced.block_panels.value_or(
         threads == 1 ? most_panels : whole_part(thread_share / kBlocksPerThread, most_panels));
-    const int head_share = piece_size(head_panels, panels);
-    cut.block_rows = head_share * panel_rows;
+    int head_share = piece_size(head_panels, panels);
     if (head_panels == 1) {
       cut.block_heads = piece_size(problem_.kv_heads, panels);
+      // Heads that are neighbours in memory are read fastest together.
       if (!forced.block_panels && problem_.k.head_stride < problem_.k.row_stride) {
         cut.block_heads =
-            neighbouring_heads(problem_.kv_heads, thread_share, cut.block_heads, most_panels);
+            coarser_piece(problem_.kv_heads, cut.block_heads, most_panels, thread_share);
       }
+    } else if (!forced.block_panels && has_even_rows(problem_, job)) {
+      head_share = coarser_piece(head_panels, head_share, std::min(most_panels, kThriftyPanels),
+                                 thread_share);
     }
+    cut.block_rows = head_share * panel_rows;
     cut.block_cost = whole_cost / cut.splits * head_share * cut.block_heads;
     cuts_.push_back(cut);
   }

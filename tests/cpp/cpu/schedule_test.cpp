@@ -83,6 +83,21 @@ TEST(CpuSchedule, HeadsThatAreNeighboursInMemoryStayTogether) {
   EXPECT_EQ(heads_in_a_block(2), 1);
 }
 
+TEST(CpuSchedule, PanelsOfEqualCostShareTheirKeys) {
+  const ScopedVariable unforced("TILEWISE_FORCE", "");
+  const std::vector<int> lengths{16 * kPanelRows};
+  core::AttentionProblem problem = decoding(lengths);
+  problem.batch.q_rows = lengths[0];
+  problem.heads = problem.kv_heads = 1;
+  const auto panels_in_a_block = [&] {
+    const std::vector<cpu::Job> jobs = cpu::list_jobs(problem);
+    return cpu::Schedule(problem, jobs, kPanelRows, 4).block(0).rows / kPanelRows;
+  };
+  EXPECT_EQ(panels_in_a_block(), 4);
+  problem.band.right = 0;
+  EXPECT_EQ(panels_in_a_block(), 1);
+}
+
 TEST(CpuSchedule, ASharedPrefixIsReadOnce) {
   const std::vector<int> lengths{1010, 50, 1020, 1030};
   core::AttentionProblem problem = decoding(lengths);
