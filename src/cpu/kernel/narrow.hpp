@@ -104,10 +104,13 @@ class NarrowProducts {
       i64 offset = 0;
       do {
         TILEWISE_UNROLL
-        for (int key = 0; key < kKeys; ++key) {
-          prefetch_to_second_level(run.ahead[first + key] + offset);
+        for (int key = 0; key < kKeys; key += kHeldKeys) {
+          TILEWISE_UNROLL
+          for (int held = 0; held < kHeldKeys; ++held) {
+            prefetch_to_second_level(run.ahead[first + key + held] + offset);
+          }
+          add_products(run.rows + first + key, offset, queries, sums + key * Width);
         }
-        add_products(run.rows + first, offset, queries, sums);
         queries += Width * kStepColumns;
         offset += kStepColumns * kSize;
       } while (offset != run.columns * kSize);
@@ -130,8 +133,10 @@ class NarrowProducts {
   static constexpr i64 kSize = Reader::kSize;
   static constexpr int kStepColumns = Reader::kStep * kLanes<Scalar>;
   static constexpr int kKeys = kLanes<Scalar> / Width;  // whose scores fill a vector
+  // Either all queries or all of those keys stay in registers, whichever are fewer.
+  static constexpr int kHeldKeys = kKeys > Width ? 1 : kKeys;
 
-  // Of one step's columns of each key and each query.
+  // Of one step's columns of each held key and each query.
   TILEWISE_INLINE static void add_products(const Address* keys, i64 offset, const Scalar* queries,
                                            Vector<Scalar>* sums) {
     constexpr int kVectors = MultipliesPairs<Reader> ? 1 : Reader::kStep;
@@ -139,7 +144,7 @@ class NarrowProducts {
     for (int at = 0; at < kVectors * Width; ++at) {
       const Vector<Scalar> query = in_register(load(queries + at * kLanes<Scalar>));
       TILEWISE_UNROLL
-      for (int key = 0; key < kKeys; ++key) {
+      for (int key = 0; key < kHeldKeys; ++key) {
         Vector<Scalar>& sum = sums[key * Width + at % Width];
         if constexpr (MultipliesPairs<Reader>) {
           sum = Reader::add_pairs(sum, keys[key] + offset, query);
