@@ -20,12 +20,12 @@ def test_tune_forces_each_configuration_and_names_the_wrong_one(monkeypatch, cap
 
     def spoils_one_row_when_forced(*arguments, **options):
         output = attention(*arguments, **options)
-        if os.environ["TILEWISE_FORCE"] == "spoil=1":
+        if os.environ["TILEWISE_FORCE"] == "gather=1":
             output[0, 30, 1] = 0  # In a head that the float64 sample leaves out.
         return output
 
     monkeypatch.setattr(tilewise, "attention", spoils_one_row_when_forced)
-    status = run_script("bench/tune.py", "--only", "d32 !causal", "", "spoil=1")
+    status = run_script("bench/tune.py", "--only", "d32 !causal", "", "gather=1")
     output = capsys.readouterr().out
     assert status == 1
     assert "B1 N64 H16 d32" in output
@@ -69,13 +69,13 @@ def test_tune_compares_every_row_of_each_gradient(monkeypatch, capsys):
     attention = tilewise.attention
 
     def spoils_one_row_of_dk_when_forced(q, k, v, **options):
-        if os.environ["TILEWISE_FORCE"] == "spoil=1":
+        if os.environ["TILEWISE_FORCE"] == "gather=1":
             k = k.clone()
             k[0, 30, 1] = k[0, 30, 1].detach()  # In a head that the float64 sample leaves out.
         return attention(q, k, v, **options)
 
     monkeypatch.setattr(tilewise, "attention", spoils_one_row_of_dk_when_forced)
-    assert run_script("bench/tune.py", "--pass", "both", "", "spoil=1") == 1
+    assert run_script("bench/tune.py", "--pass", "both", "", "gather=1") == 1
     forward, backward = capsys.readouterr().out.split("B1 N64 H16 d32 backward")
     assert "WRONG" not in forward
     assert "#2 WRONG" in backward

@@ -109,6 +109,16 @@ TEST(CpuOverrides, AValueOutOfRangeIsAnError) {
   }
 }
 
+TEST(CpuOverrides, AMisspeltOneIsAnError) {
+  for (const auto& [overrides, cause] : {std::pair{"splits=2,split=2", "'split', which names no"},
+                                         std::pair{"gather", "'gather'; expected name=integer"},
+                                         std::pair{",gather=1,", "no error"}}) {
+    const ScopedVariable variable("TILEWISE_FORCE", overrides);
+    EXPECT_PRED_FORMAT2(testing::IsSubstring, cause,
+                        error_from<InvalidArgument>(Call(DType::Float32, {})));
+  }
+}
+
 // Each path sums in its own order. Equal bits would mean that the other tests force nothing.
 TEST(CpuOverrides, TheyReachTheKernels) {
   const Call call(DType::Float32, {.batch = 10, .queries = 2, .keys = 600});
