@@ -103,6 +103,9 @@ void explain_dense(const CallSketch& call, Explanation& into) {
 }
 
 void explain_paged(const CallSketch& call, Explanation& into) {
+  if (call.keys > core::kMaxLength) {  // a real call has its lengths in a tensor
+    problem::fail("a sequence has ", call.keys, " keys; expected at most ", core::kMaxLength);
+  }
   Views views(call);
   PagedAttentionTensors tensors;
   PagedAttentionOptions options;

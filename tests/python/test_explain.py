@@ -123,6 +123,17 @@ def test_the_floor(run, options, floor):
     assert floor in run(f"--arch sm_90 {options}").stdout
 
 
+def test_standard_attention_writes_16_bits_from_fp8(run):
+    # A key, 2^20 FP8 queries and their outputs of 128 columns, and four passes over the scores.
+    output = run("--arch sm_90 --length 1 --queries 1048576 --heads 1 --dtype float8_e4m3fn").stdout
+    assert f"{2**20 * (128 + 256 + 4 * 2) / 1e6:.0f} MB at least for standard" in output
+
+
+def test_forward_says_when_it_saves_its_state(run):
+    assert "Forward, saving the state" in run("--arch sm_90 --length 512 --pass both").stdout
+    assert "saving" not in run("--arch sm_90 --length 512").stdout
+
+
 def test_repeated_features_add_up(run):
     output = run("--arch sm_90 --length 512 --features softcap --features bias,mask").stdout
     assert re.search("tilewise_forward_.*softcap.*bias.*mask", output, re.IGNORECASE)
@@ -131,7 +142,9 @@ def test_repeated_features_add_up(run):
 
 def test_an_unknown_card_has_a_floor_only_if_its_rates_are_given(run):
     assert "give --tflops and --bandwidth" in run("--arch sm_87 --length 512").stdout
-    assert "set by" in run("--arch sm_87 --length 512 --tflops 40 --bandwidth 200").stdout
+    output = run("--arch sm_87 --length 512 --tflops 0.4 --bandwidth 200").stdout
+    assert "0.400 TFLOP/s and 200 GB/s, as given" in output
+    assert "set by" in output
 
 
 def test_the_map(run, monkeypatch):
@@ -157,7 +170,9 @@ def test_a_large_map_is_scaled_down(run):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("--arch cpu", "expected sm_80 or a later one"),
+        ("--arch cpu", "choose from sm_80, sm_86"),
+        ("--arch sm_99", "--arch is 'sm_99'"),
+        ("--length 2000000000 --queries 1 --page-size 16", "expected at most 1073741823"),
         ("--heads 6 --kv-heads 4", "4"),
         ("--dim 64,128", "or two as in 192:128"),
         ("--dim 600", "need --page-size"),

@@ -21,12 +21,15 @@ _FEATURES = (
     "deterministic",
     "batch_invariant",
 )
+# Those whose shared memory is known.
+_ARCHITECTURES = [f"sm_{x}" for x in (80, 86, 87, 88, 89, 90, "90a", 100, 101, 103, 110, 120, 121)]
 
 
 def explain(
     length: Annotated[int, count_option("Keys in a sequence.")],
     arch: Annotated[
-        str | None, typer.Option(help="sm_80 or a later architecture. Default: the first GPU's.")
+        str | None,
+        typer.Option(help="An architecture from sm_80 to sm_121. Default: the first GPU's."),
     ] = None,
     queries: Annotated[
         int | None, count_option("Queries in a sequence; 1 for decode. Default: --length.")
@@ -70,8 +73,8 @@ def explain(
     )
     if reason := call.why_impossible():
         raise CommandError(reason)
-    if arch == "":
-        raise CommandError("--arch is empty; expected sm_80 or a later one, such as sm_90")
+    if arch is not None:
+        one_of("--arch", arch, _ARCHITECTURES)
     shape = Shape(batch, (queries or length, length), (heads, kv_heads or heads), call)
     kind = call.kernel_sets(arch or "")[0]
     try:

@@ -35,10 +35,10 @@ class Shape:
         features, element = self.call.features, _ELEMENT_BYTES[self.call.dtype]
         score_element = max(element, 2)
         scores = self.batch * heads * queries * keys * score_element
-        rows = heads * queries * element + kv_heads * keys * (
-            1 if "float8" in features else element
-        )
-        tensors = self.batch * rows * sum(self.call.dims)
+        dim, value_dim = self.call.dims
+        query_bytes = dim * element + value_dim * score_element  # with its output
+        key_bytes = (dim + value_dim) * (1 if "float8" in features else element)
+        tensors = self.batch * (heads * queries * query_bytes + kv_heads * keys * key_bytes)
         if pass_name == "backward":  # reads P twice, writes and reads dP, writes dS, reads it twice
             return 7 * scores + 2 * tensors
         operands = (

@@ -28,10 +28,11 @@ def print_explanation(
         f"{size(card.shared_bytes)} of shared memory a block, {size(card.l2_bytes)} of L2"
     )
     if ceilings:
-        rates = f"{ceilings.flops / 1e12:,.0f} TFLOP/s and {ceilings.bytes / 1e9:,.0f} GB/s"
+        rates = f"{figure(ceilings.flops / 1e12)} TFLOP/s and {figure(ceilings.bytes / 1e9)} GB/s"
         console.print(f"{rates}, {ceilings.source}")
     for name, kernels in passes.items():
-        console.print(f"\n{name.capitalize()}", style="bold")
+        saves = ", saving the state for backward" if name == "forward" and found.backward else ""
+        console.print(f"\n{name.capitalize()}{saves}", style="bold")
         lines: list[_Line] = []
         for kernel in kernels:
             lines += [("kernel", f"{kernel.name}\n{kernel.job}"), *_kernel_lines(kernel, draw_map)]
@@ -108,7 +109,8 @@ def _totals(
     slower, faster = sorted(times, key=times.__getitem__, reverse=True)
     yield (
         "floor",
-        f"{duration(times[slower])}, set by {slower}; {faster} needs {duration(times[faster])}",
+        f"for these kernels {duration(times[slower])}, set by {slower}; "
+        f"{faster} needs {duration(times[faster])}",
     )
 
 
