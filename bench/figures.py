@@ -3,7 +3,7 @@
     python bench/figures.py [--only SECTION...]
 
 Each section's output goes to the terminal and to a file. A command that fails, say for want of a
-GPU or a peer, does not stop the others.
+GPU, does not stop the others. Without FlashAttention-3, the tables lack its columns.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -35,7 +36,9 @@ def succeeds(command: str, log: Path) -> bool:
 
 
 def main() -> int:
-    sections = commands_by_section(PAGE.read_text())
+    page = PAGE.read_text()
+    has_fa3 = find_spec("flash_attn_interface") is not None
+    sections = commands_by_section(page if has_fa3 else page.replace(",fa3", ""))
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -57,6 +60,8 @@ def main() -> int:
         log.write_text("")
         failed += [command for command in sections[name] if not succeeds(command, log)]
     print(f"\nThe output is in {arguments.folder}.")
+    if not has_fa3:
+        print("FlashAttention-3 (flash_attn_interface) is not installed, so no ratio counts it.")
     for command in failed:
         print(f"Failed: {command}")
     return int(bool(failed))

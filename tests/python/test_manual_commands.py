@@ -9,12 +9,14 @@ import re
 import shlex
 from importlib import import_module
 
+import numpy as np
 import pytest
 
 from manual import PAGES, blocks
 from scripts import REPOSITORY, load_script, run_script
 
-# These are run by test_packaging.py, the C++ tests, test_ring_scripts.py and `make test-vllm`.
+# These are run by `make check-install`, the C++ tests and test_ring_scripts.py. `make test-vllm`
+# selects the back end as the `vllm` command does, but starts no server.
 RUN_ELSEWHERE = ("pip", "make", "cmake", "build/example/causal_attention", "torchrun", "vllm")
 
 
@@ -38,12 +40,31 @@ def commands_of(program):
     return found
 
 
+def stop_bench_before_it_measures(monkeypatch, folder):
+    """As if every device and peer were there, and the activations captured."""
+    run, contenders = (import_module(f"tilewise._cli.bench.{x}") for x in ("run", "contenders"))
+    named_device = run.machine.named_device
+    monkeypatch.setattr(
+        run.machine, "named_device", lambda name: named_device(name.replace("cuda", "cpu"))
+    )
+    monkeypatch.setattr(contenders, "_why_absent", lambda *_: None)
+    monkeypatch.setattr(run, "Report", accept)
+    (folder / "build").mkdir()
+    np.savez(folder / "build/gpt2.npz", **dict.fromkeys("qkv", np.ones((4, 2, 64), np.float32)))
+
+
+@pytest.mark.parametrize("options", ["--contenders nobody", "--set latent --pass backward"])
+def test_a_wrong_bench_command_is_not_accepted(options, tilewise_command, monkeypatch, tmp_path):
+    stop_bench_before_it_measures(monkeypatch, tmp_path)
+    assert tilewise_command("bench", *options.split()).returncode == 1
+
+
 @pytest.mark.parametrize("arguments", commands_of("tilewise"))
 def test_a_command(arguments, tilewise_command, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "questions.txt").write_text("Reply with one word: yes or no?\n")
     if arguments[0] in ("bench", "precompile"):
-        monkeypatch.setattr(import_module("tilewise._cli.bench.run"), "run", accept)
+        stop_bench_before_it_measures(monkeypatch, tmp_path)
         monkeypatch.setattr(import_module("tilewise._cli.precompile"), "_writable_cache", accept)
         with pytest.raises(AcceptedError):
             tilewise_command(*arguments)
@@ -79,6 +100,19 @@ def test_figures_are_kept_and_a_failure_stops_nothing(monkeypatch, tmp_path, cap
     assert main() == 1
     assert (tmp_path / "a-b.txt").read_text().endswith("# note\n42\n")
     assert re.findall("Failed: (.*)", capfd.readouterr().out) == ["exit 3"]
+
+
+@pytest.mark.parametrize(("spec", "contenders"), [(None, "a"), ("found", "a,fa3")])
+def test_figures_do_without_an_absent_fa3(spec, contenders, monkeypatch, tmp_path, capfd):
+    page = tmp_path / "page.md"
+    page.write_text("## A\n```sh\necho a,fa3\n```\n")
+    main = load_script("bench/figures.py")["main"]
+    monkeypatch.setitem(main.__globals__, "PAGE", page)
+    monkeypatch.setitem(main.__globals__, "find_spec", lambda _: spec)
+    monkeypatch.setattr("sys.argv", ["figures.py", "--folder", str(tmp_path)])
+    assert main() == 0
+    assert (tmp_path / "a.txt").read_text().endswith(f"\n{contenders}\n")
+    assert ("not installed" in capfd.readouterr().out) == (spec is None)
 
 
 @pytest.mark.parametrize("page", [*PAGES, REPOSITORY / "CONTRIBUTING.md"], ids=lambda x: x.name)

@@ -185,6 +185,24 @@ _CPU = _in_both_cpu_types(
     _shape(1, 4096, 8, 128, causal=True),
 )
 
+_CPU_SHAPES = [
+    replace(case, dtype="float32")
+    for case in (
+        _shape(32, 64, 12, 64),
+        _shape(32, 128, 12, 64),
+        _shape(8, 197, 12, 64),
+        _shape(1, 1500, 6, 64),
+        _shape(1, 1024, 1, 256),
+        replace(_shape(2, 512, 12, 64), bias=True),
+        replace(_shape(64, 49, 3, 32), bias=True),
+    )
+]
+
+_CPU_LONE_DECODE = [
+    *(replace(_shape(1, keys, 12, 64), dtype="float32", decode=True) for keys in (128, 1024)),
+    *_in_both_cpu_types(_decode(1, 4096)),
+]
+
 _ACCURACY = [replace(_shape(1, 4096, 4, 128), outliers=outliers) for outliers in (False, True)]
 
 _FP8 = _in_fp8(_grid_row(16384, dim, causal=on) for dim in (128, 256) for on in (False, True))
@@ -215,6 +233,11 @@ SETS = {
     "decode": CaseSet({"Decode": _DECODE}, device="cuda", compact=True),
     "cpu": CaseSet(
         {"CPU cases": _CPU, "CPU decode": _in_both_cpu_types(_decode(8, 8192))},
+        device="cpu",
+        compact=True,
+    ),
+    "cpu-shapes": CaseSet(
+        {"Other CPU shapes": _CPU_SHAPES, "CPU decode of one sequence": _CPU_LONE_DECODE},
         device="cpu",
         compact=True,
     ),
