@@ -1,6 +1,7 @@
 #include "cpu/schedule.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 
@@ -29,7 +30,8 @@ constexpr double kTolerableLoad = 1.1;
 // Keys are split until no panel has more than this share of the work. It is not the thread count,
 // which would then change the bits of a result.
 constexpr int kWantedPanels = 128;
-constexpr int kLeastSplitKeys = 1024;
+// A part has at least this many keys for each of 2 to 8 rows, as joining costs more for more rows.
+constexpr int kSplitKeysPerRow = 128;
 constexpr int kMaxSplits = 256;
 
 // What TILEWISE_FORCE asks for.
@@ -46,6 +48,12 @@ double panel_cost(const Job& job, int panel_rows) {
 
 int whole_part(double value, int most) {
   return static_cast<int>(std::max(std::min<double>(value, most), 1.0));
+}
+
+// A power of two, as thread counts mostly are.
+int most_splits(const Job& job) {
+  const i64 least = std::clamp<i64>(job.rows, 2, 8) * kSplitKeysPerRow;
+  return static_cast<int>(std::bit_floor<core::u64>(job.keys.size() / least));
 }
 
 // Equal pieces, rather than full ones and a small rest.
@@ -76,13 +84,13 @@ bool has_even_rows(const core::AttentionProblem& problem, const Job& job) {
 
 Schedule::Schedule(const core::AttentionProblem& problem, std::span<const Job> jobs, int panel_rows,
                    int threads)
-    : problem_(problem), parts_(problem.batch.sequences) {
+    : problem_(problem), panel_rows_(panel_rows), parts_(problem.batch.sequences) {
   // Backward must round each score as forward did, and has only the wide layout. In FP64 the two
   // layouts always round differently. A user's hooks know only the wide one.
   tiling_.narrow = forced_or("cpu_narrow", {0, 1}, 1) != 0 && problem.state.data == nullptr &&
                    !problem.features.get<core::UserVariant>().enabled() &&
                    !(problem.batch_invariant && problem.q.type == core::Element::Float64);
-  cut_jobs(jobs, panel_rows, threads);
+  cut_jobs(jobs, threads);
   number_parts();
   if (threads > 1) {
     std::ranges::stable_sort(cuts_, std::greater{}, &Cut::block_cost);
@@ -99,25 +107,25 @@ Schedule::Schedule(const core::AttentionProblem& problem, std::span<const Job> j
   }
 }
 
-void Schedule::cut_jobs(std::span<const Job> jobs, int panel_rows, int threads) {
+void Schedule::cut_jobs(std::span<const Job> jobs, int threads) {
   const Forced forced;
   const int columns = problem_.head_dim + problem_.value_dim;
-  const int panel_bytes = columns * std::max(core::size_of(problem_.q.type), 4) * panel_rows;
+  const int panel_bytes = columns * std::max(core::size_of(problem_.q.type), 4) * panel_rows_;
   const int most_panels = std::min(kBlockBytes / panel_bytes, kMaxBlockPanels);
   double total = 0;
   for (const Job& job : jobs) {
-    total += static_cast<double>(ceil_div<i64>(job.rows, panel_rows) * problem_.kv_heads) *
-             panel_cost(job, panel_rows);
+    total += static_cast<double>(ceil_div<i64>(job.rows, panel_rows_) * problem_.kv_heads) *
+             panel_cost(job, panel_rows_);
   }
 
   cuts_.reserve(jobs.size());
   for (const Job& job : jobs) {
-    const i64 head_panels = ceil_div<i64>(job.rows, panel_rows);
-    const double whole_cost = panel_cost(job, panel_rows);
+    const i64 head_panels = ceil_div<i64>(job.rows, panel_rows_);
+    const double whole_cost = panel_cost(job, panel_rows_);
     Cut cut{.job = &job};
     if (!problem_.batch_invariant) {
-      cut.splits = forced.splits.value_or(
-          whole_part(whole_cost * kWantedPanels / total, job.keys.size() / kLeastSplitKeys));
+      cut.splits =
+          forced.splits.value_or(whole_part(whole_cost * kWantedPanels / total, most_splits(job)));
     }
     const bool is_short = (head_panels == 1 && !problem_.batch_invariant) ||
                           problem_.blocks.block_keys % kTileKeys != 0;
@@ -137,7 +145,7 @@ void Schedule::cut_jobs(std::span<const Job> jobs, int panel_rows, int threads) 
       head_share = coarser_piece(head_panels, head_share, std::min(most_panels, kThriftyPanels),
                                  thread_share);
     }
-    cut.block_rows = head_share * panel_rows;
+    cut.block_rows = head_share * panel_rows_;
     cut.block_cost = whole_cost / cut.splits * head_share * cut.block_heads;
     cuts_.push_back(cut);
   }
@@ -166,9 +174,14 @@ Block Schedule::block(i64 index) const {
   const auto split = static_cast<int>((index - *start) % cut.splits);
   const i64 within = (index - *start) / cut.splits;
   const i64 per_head = ceil_div<i64>(job.rows, cut.block_rows);
+  const i64 head_panels = ceil_div<i64>(job.rows, panel_rows_);
   // A head's blocks go together, so its keys stay cached, and backwards, so that causal work ends
   // with its shortest blocks.
-  const i64 first_row = (per_head - 1 - within % per_head) * cut.block_rows;
+  const i64 place = per_head - 1 - within % per_head;
+  const auto row_at = [&](i64 at) {
+    return std::min(at * head_panels / per_head * panel_rows_, job.rows);
+  };
+  const i64 first_row = row_at(place);
   const i64 first_head = within / per_head * cut.block_heads;
   const i64 end_head = std::min<i64>(first_head + cut.block_heads, problem_.kv_heads);
   // Splits share out the whole job's tiles, so that a row's shares are the same in any block.
@@ -182,7 +195,7 @@ Block Schedule::block(i64 index) const {
                       .keys = {key_at(tiles.begin), key_at(tiles.end)}},
           .kv_heads = {static_cast<int>(first_head), static_cast<int>(end_head)},
           .first_row = first_row,
-          .rows = static_cast<int>(std::min<i64>(job.rows - first_row, cut.block_rows)),
+          .rows = static_cast<int>(row_at(place + 1) - first_row),
           .tile_keys = cut.tile_keys,
           .part = cut.first_part + split};
 }

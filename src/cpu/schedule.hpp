@@ -30,15 +30,16 @@ class Schedule {
     int splits = 1;
     int first_part = 0;
     int tile_keys = 0;
-    int block_rows = 0;
+    int block_rows = 0;  // at most
     int block_heads = 1;
     double block_cost = 0;
   };
 
-  void cut_jobs(std::span<const Job> jobs, int panel_rows, int threads);
+  void cut_jobs(std::span<const Job> jobs, int threads);
   void number_parts();
 
   const core::AttentionProblem& problem_;
+  int panel_rows_;
   Tiling tiling_;
   std::vector<Cut> cuts_;
   std::vector<RowParts> parts_;  // by sequence

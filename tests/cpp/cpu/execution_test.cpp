@@ -124,7 +124,7 @@ TEST(CpuOverrides, TheyReachTheKernels) {
   const Call call(DType::Float32, {.batch = 10, .queries = 2, .keys = 600});
   const ScopedVariable unforced("TILEWISE_FORCE", "");
   const std::vector<double> usual = call.run().out.values();
-  for (const char* overrides : {"splits=2", "cpu_tile_keys=256", "cpu_narrow=0"}) {
+  for (const char* overrides : {"splits=3", "cpu_tile_keys=256", "cpu_narrow=0"}) {
     const ScopedVariable variable("TILEWISE_FORCE", overrides);
     EXPECT_NE(call.run().out.values(), usual) << overrides;
   }

@@ -98,6 +98,24 @@ TEST(CpuSchedule, PanelsOfEqualCostShareTheirKeys) {
   EXPECT_EQ(panels_in_a_block(), 1);
 }
 
+TEST(CpuSchedule, AHeadsBlocksTileItsRowsEvenly) {
+  const ScopedVariable forced("TILEWISE_FORCE", "cpu_block_panels=6");
+  const std::vector<int> lengths{1024};
+  core::AttentionProblem problem = decoding(lengths);
+  problem.batch.q_rows = lengths[0];
+  problem.heads = problem.kv_heads = 1;
+  const std::vector<cpu::Job> jobs = cpu::list_jobs(problem);
+  const cpu::Schedule schedule(problem, jobs, kPanelRows, 2);
+  core::i64 end = lengths[0];
+  for (core::i64 index = 0; index < schedule.block_count(); ++index) {
+    const cpu::Block block = schedule.block(index);
+    EXPECT_EQ(block.first_row + block.rows, end);
+    EXPECT_GE(block.rows, 5 * kPanelRows);
+    end = block.first_row;
+  }
+  EXPECT_EQ(end, 0);
+}
+
 TEST(CpuSchedule, ASharedPrefixIsReadOnce) {
   const std::vector<int> lengths{1010, 50, 1020, 1030};
   core::AttentionProblem problem = decoding(lengths);
