@@ -245,26 +245,4 @@ struct ScoreTile {
   }
 };
 
-// Reads one tensor row for each of the panel's rows, and lays them out as scores are:
-// to[column * width + row]. `staging` holds a vector's worth of rows.
-template <class Scalar>
-void read_transposed(const RowList& rows, Scalar* staging, Scalar* to) {
-  const int width = rows.count;
-  constexpr int kStep = kLanes<Scalar>;
-  const int stride = padded(rows.columns);
-  for (int first = 0; first < width; first += kStep) {
-    const int count = lesser(width, kStep);
-    read_rows({rows.tensor, rows.addresses + first, count, rows.columns}, staging, stride);
-    if (count == kStep) {
-      transpose(staging, stride, count, stride, to + first, width);
-      continue;
-    }
-    for (int row = 0; row < count; ++row) {
-      for (int column = 0; column < stride; ++column) {
-        to[column * width + row] = staging[row * stride + column];
-      }
-    }
-  }
-}
-
 }  // namespace tilewise::cpu::TILEWISE_ISA

@@ -1,6 +1,7 @@
 // Turns the parts of core::Features into function pointers, so that no main loop names one.
 #pragma once
 
+#include "cpu/kernel/operand.hpp"
 #include "cpu/kernel/random.hpp"
 #include "cpu/kernel/softmax.hpp"
 #include "cpu/user/tile.hpp"
