@@ -38,7 +38,7 @@ struct PanelState {
   RowTerms<Scalar> row_terms;
   alignas(kCacheLine) Scalar rescale[kPanelRows<Scalar>];  // by lane, for the current tile
   Scalar* queries;
-  Scalar* outputs;  // padded rows
+  Scalar* outputs;  // padded rows, once finished
   bool started;
   bool finished;
 };

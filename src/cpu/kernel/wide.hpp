@@ -1,5 +1,5 @@
 // The layout for many rows. Sᵀ = K Qᵀ has rows along the lanes, and O += P V the head dimension, so
-// only Q is ever transposed.
+// neither K nor V is transposed.
 #pragma once
 
 #include "cpu/kernel/careful_product.hpp"
@@ -16,15 +16,18 @@ class WideLayout {
  public:
   using Scalar = typename Packing::Scalar;
 
-  WideLayout(const core::AttentionProblem& problem, const Scratch<Scalar>& scratch)
-      : problem_(problem), scratch_(scratch), scale_(problem.scale) {}
+  WideLayout(const core::AttentionProblem& problem, const Scratch<Scalar>& scratch, int tiles)
+      : problem_(problem),
+        scratch_(scratch),
+        scale_(problem.scale),
+        by_column_(tiles > 1 && fills_lanes_badly(problem.value_dim)) {}
 
   static int width_for(int rows) { return round_up(rows, kLanes<Scalar>); }
 
   // About how often score() and accumulate() together step the prefetcher.
   [[nodiscard]] int prefetch_steps(const Panel<Scalar>& panel, int keys) const {
     const int strips = ceil_div(problem_.value_dim, (kPanelVectors + 1) * kLanes<Scalar>);
-    return (keys + panel.rows * strips) / kMicroRows;
+    return (keys + (by_column_ ? problem_.value_dim : panel.rows * strips)) / kMicroRows;
   }
 
   void load_queries(const RowList& rows, const PanelState<Scalar>& state) const {
@@ -59,6 +62,11 @@ class WideLayout {
   void accumulate(const PanelState<Scalar>& state, const KeyTile<Scalar>& source,
                   const ScoreTile<Scalar>& weights, Prefetcher& prefetcher) const {
     const Panel<Scalar>& panel = state.panel;
+    if (by_column_) {
+      return with_vectors(panel, [&](auto vectors) {
+        accumulate_columns<vectors()>(state, source, weights, prefetcher);
+      });
+    }
     const Range keys{weights.first_key, weights.first_key + weights.keys};
     // At an edge of the band, each few rows take only the keys that they see.
     const bool at_edge = overlap(keys, panel.seen_by_all).size() < keys.size();
@@ -72,8 +80,26 @@ class WideLayout {
     }
   }
 
+  // Leaves them as padded rows.
+  void finish_outputs(const PanelState<Scalar>& state) const {
+    if (by_column_) {
+      const int columns = padded(problem_.value_dim);
+      const int width = state.panel.width;
+      __builtin_memcpy(scratch_.staging, state.outputs, sizeof(Scalar) * columns * width);
+      transpose(scratch_.staging, width, columns, width, state.outputs, columns);
+    }
+  }
+
  private:
   static constexpr int kPerWord = Packing::kPerWord;
+  static constexpr int kMostTransposedColumns = 128;
+  static_assert(kMostTransposedColumns * kPanelRows<Scalar> <=
+                kStagedRows * core::kMaxPagedHeadDim);
+
+  // Over several tiles it then pays to sum Oᵀ += Vᵀ Pᵀ instead, and transpose that.
+  static bool fills_lanes_badly(int columns) {
+    return columns < 64 || (columns < kMostTransposedColumns && columns % kColumnStep != 0);
+  }
 
   [[nodiscard]] Scalar* value_line(const KeyTile<Scalar>& tile, int key) const {
     return tile.v_copy + (key - tile.keys.begin) / kPerWord * scratch_.value_stride;
@@ -107,6 +133,27 @@ class WideLayout {
          Packing::as_words(value_line(source, keys.begin)), scratch_.value_stride,
          keys.size() / kPerWord},
         prefetcher);
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void accumulate_columns(const PanelState<Scalar>& state,
+                                            const KeyTile<Scalar>& source,
+                                            const ScoreTile<Scalar>& weights,
+                                            Prefetcher& prefetcher) const {
+    constexpr int kWidth = Vectors * kLanes<Scalar>;
+    const auto* const values = Packing::as_words(value_line(source, weights.first_key));
+    const Scalar* const rescale = state.rescale;
+    for (int column = 0; column < problem_.value_dim; column += kMicroRows) {
+      prefetcher.step();
+      Scalar* const outputs = state.outputs + column * kWidth;
+      multiply<Packing, kMicroRows, Vectors>(
+          {values + column, 1, scratch_.value_stride, Packing::as_words(weights.scores), kWidth,
+           weights.keys / kPerWord},
+          [=](int row, int vector, Vector<Scalar> sum) TILEWISE_INLINE_LAMBDA {
+            Scalar* const output = outputs + row * kWidth + vector * kLanes<Scalar>;
+            store(output, load(output) * load(rescale + vector * kLanes<Scalar>) + sum);
+          });
+    }
   }
 
   [[nodiscard]] Operands<typename Packing::Word> score_operands(
@@ -163,6 +210,7 @@ class WideLayout {
   const core::AttentionProblem& problem_;
   const Scratch<Scalar>& scratch_;
   SplitScale<Scalar> scale_;
+  bool by_column_;  // as outputs lie until they are finished; it changes no bit
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

@@ -16,7 +16,7 @@ class WideForward {
         block_(block),
         scratch_(scratch),
         panels_(call, block, scratch, kPanelRows<Scalar>, WideLayout<Packing>::width_for),
-        layout_(problem_, scratch),
+        layout_(problem_, scratch, panels_.tiles().size()),
         tiles_(panels_.tiles()) {}
 
   void run() {
@@ -114,6 +114,7 @@ class WideForward {
 
   void finish_panel(PanelState<Scalar>& state) const {
     state.finished = true;
+    layout_.finish_outputs(state);
     panels_.submit(state);
   }
 

@@ -32,6 +32,15 @@ TEST_P(CpuForward, HeadDimensions) {
   }
 }
 
+TEST_P(CpuForward, ValuesOfAnyWidthOverSeveralTiles) {
+  for (const int value_dim : {1, 32, 63, 64, 72, 80, 127, 129}) {
+    SCOPED_TRACE("value_dim " + std::to_string(value_dim));
+    Call call(GetParam(), {.queries = 77, .keys = 140, .dim = 8, .value_dim = value_dim});
+    call.options = {.causal = true, .window_left = 90};
+    expect_accurate(call);
+  }
+}
+
 TEST_P(CpuForward, EveryRowCountOfAPanel) {
   for (int queries = 1; queries <= 50; ++queries) {
     SCOPED_TRACE("queries " + std::to_string(queries));
