@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+import paths
 from tilewise import _core
 
 UNBOUNDED = (None, None)
@@ -74,6 +75,14 @@ def test_it_follows_the_planners_overrides(monkeypatch):
     assert (attends.tiles.columns, attends.key_parts) == (64, 3)
     rows = 3 * 6 * 4096
     assert joins.distinct_bytes == rows * (3 * (128 + 2) * 4 + 128 * 2)
+
+
+@pytest.mark.parametrize(
+    "path", [*paths.GPU_PATHS, *paths.BACKWARD_GPU_PATHS, *paths.PAGED_GPU_PATHS], ids=str
+)
+def test_every_path_that_gpu_tests_force_can_be_planned(path):
+    with path.forced(splits=2):
+        assert explain((300, 300), "backward", dim=64).backward
 
 
 def test_bytes_and_flops_of_full_attention(monkeypatch):
