@@ -27,11 +27,16 @@ constexpr int kBlocksPerThread = 6;
 constexpr int kThriftyPanels = 8;
 // Of the busiest thread, over the mean.
 constexpr double kTolerableLoad = 1.1;
+// A share that passes whole pieces by less does not need another.
+constexpr double kRoundingSlack = 0.01;
+// Rows cost about the same if each sees this much of their job's keys.
+constexpr double kEvenSight = 0.9;
 // Keys are split until no panel has more than this share of the work. It is not the thread count,
 // which would then change the bits of a result.
 constexpr int kWantedPanels = 128;
-// A part has at least this many keys for each of 2 to 8 rows, as joining costs more for more rows.
+// Joining costs more for more rows, so they need longer parts.
 constexpr int kSplitKeysPerRow = 128;
+constexpr core::Range kLeastSplitKeys = {256, 1024};
 constexpr int kMaxSplits = 256;
 
 // What TILEWISE_FORCE asks for.
@@ -52,7 +57,8 @@ int whole_part(double value, int most) {
 
 // A power of two, as thread counts mostly are.
 int most_splits(const Job& job) {
-  const i64 least = std::clamp<i64>(job.rows, 2, 8) * kSplitKeysPerRow;
+  const i64 least =
+      std::clamp<i64>(job.rows * kSplitKeysPerRow, kLeastSplitKeys.begin, kLeastSplitKeys.end);
   return static_cast<int>(std::bit_floor<core::u64>(job.keys.size() / least));
 }
 
@@ -65,7 +71,8 @@ int piece_size(i64 total, i64 most) {
 // share. Small ones even out the threads' loads, but each reads its keys for less work.
 int coarser_piece(i64 total, int usual, int most, double thread_share) {
   for (int size = piece_size(total, most); size > usual; size = piece_size(total, size - 1)) {
-    if (std::ceil(thread_share / size - 0.01) * size <= kTolerableLoad * thread_share) {
+    const double pieces = std::ceil(thread_share * (1 - kRoundingSlack) / size);
+    if (pieces * size <= kTolerableLoad * thread_share) {
       return size;
     }
   }
@@ -77,7 +84,12 @@ bool has_even_rows(const core::AttentionProblem& problem, const Job& job) {
   const core::Sequence sequence = problem.batch.sequence(job.sequence);
   const int least = std::min(problem.band.keys(sequence, 0).size(),
                              problem.band.keys(sequence, sequence.queries - 1).size());
-  return !problem.is_sparse() && least * kTolerableLoad >= job.keys.size();
+  return !problem.is_sparse() && least >= kEvenSight * job.keys.size();
+}
+
+// The narrow layout would take each head of a block through the tiles that any of them lists.
+bool heads_see_other_tiles(const core::AttentionProblem& problem) {
+  return problem.blocks.listed.head_stride != 0 || problem.mask_blocks.listed.head_stride != 0;
 }
 
 }  // namespace
@@ -134,7 +146,7 @@ void Schedule::cut_jobs(std::span<const Job> jobs, int threads) {
     const int panels = forced.block_panels.value_or(
         threads == 1 ? most_panels : whole_part(thread_share / kBlocksPerThread, most_panels));
     int head_share = piece_size(head_panels, panels);
-    if (head_panels == 1) {
+    if (head_panels == 1 && !heads_see_other_tiles(problem_)) {
       cut.block_heads = piece_size(problem_.kv_heads, panels);
       // Heads that are neighbours in memory are read fastest together.
       if (!forced.block_panels && problem_.k.head_stride < problem_.k.row_stride) {

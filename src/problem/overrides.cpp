@@ -35,7 +35,9 @@ Entry take_entry(std::string_view& rest) {
   Entry entry = {text.substr(0, text.find('='))};
   const std::string_view digits = text.substr(std::min(text.size(), entry.name.size() + 1));
   const auto parsed = std::from_chars(digits.begin(), digits.end(), entry.value);
-  if (!text.empty() && (parsed.ec != std::errc() || parsed.ptr != digits.end())) {
+  const bool is_sound =
+      !entry.name.empty() && parsed.ec == std::errc() && parsed.ptr == digits.end();
+  if (!text.empty() && !is_sound) {
     throw InvalidArgument("TILEWISE_FORCE has '" + std::string(text) + "'; expected name=integer");
   }
   return entry;

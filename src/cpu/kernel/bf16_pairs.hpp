@@ -44,11 +44,10 @@ struct Bf16Pairs {
   }
 
   // Pairs some columns of a row, as read_words left it, with those of the next.
-  template <int Columns>
   TILEWISE_INLINE static void copy_line(const float* row, int stride, int column, float* to) {
-    const auto even = load_as<Vector<u16, Columns>>(row + column / kPerWord);
-    const auto odd = load_as<Vector<u16, Columns>>(row + stride + column / kPerWord);
-    store(to, interleave(even, odd, std::make_integer_sequence<int, 2 * Columns>{}));
+    const auto even = load_as<Vector<u16, kColumnStep>>(row + column / kPerWord);
+    const auto odd = load_as<Vector<u16, kColumnStep>>(row + stride + column / kPerWord);
+    store(to, interleave(even, odd, std::make_integer_sequence<int, 2 * kColumnStep>{}));
   }
 
   // Packs lines 2i and 2i + 1 into line i of `to`.

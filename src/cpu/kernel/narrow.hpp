@@ -98,23 +98,31 @@ class NarrowProducts {
  public:
   static void score(const RunProduct<Scalar>& run, Scalar factor) {
     for (int first = 0; first < kRunKeys; first += kKeys) {
-      Vector<Scalar> sums[kLanes<Scalar>];
-      clear(sums);
+      Vector<Scalar> sums[kTurns][kLanes<Scalar>];
+      TILEWISE_UNROLL
+      for (auto& of_turn : sums) {
+        clear(of_turn);
+      }
       const Scalar* queries = run.panel_rows;
+      const i64 end = run.columns * kSize;
       i64 offset = 0;
       do {
         TILEWISE_UNROLL
-        for (int key = 0; key < kKeys; key += kHeldKeys) {
-          TILEWISE_UNROLL
-          for (int held = 0; held < kHeldKeys; ++held) {
-            prefetch_to_second_level(run.ahead[first + key + held] + offset);
+        for (int turn = 0; turn < kTurns; ++turn) {
+          if (turn == 0 || offset != end) {
+            add_step(run, first, offset, queries, sums[turn]);
+            queries += Width * kStepColumns;
+            offset += kStepColumns * kSize;
           }
-          add_products(run.rows + first + key, offset, queries, sums + key * Width);
         }
-        queries += Width * kStepColumns;
-        offset += kStepColumns * kSize;
-      } while (offset != run.columns * kSize);
-      store(run.scores + first * Width, sum_each(sums) * factor);
+      } while (offset != end);
+      if constexpr (kTurns == 2) {
+        TILEWISE_UNROLL
+        for (int at = 0; at < kLanes<Scalar>; ++at) {
+          sums[0][at] += sums[1][at];
+        }
+      }
+      store(run.scores + first * Width, sum_each(sums[0]) * factor);
     }
   }
 
@@ -135,6 +143,23 @@ class NarrowProducts {
   static constexpr int kKeys = kLanes<Scalar> / Width;  // whose scores fill a vector
   // Either all queries or all of those keys stay in registers, whichever are fewer.
   static constexpr int kHeldKeys = kKeys > Width ? 1 : kKeys;
+
+  // With short vectors, steps take turns on two sets of sums, each lane of which is a chain.
+  static constexpr int kTurns =
+      std::is_same_v<Scalar, float> && Reader::kStep == 1 ? kNarrowChains / kLanes<float> : 1;
+  static_assert(kTurns <= 2);
+
+  TILEWISE_INLINE static void add_step(const RunProduct<Scalar>& run, int first_key, i64 offset,
+                                       const Scalar* queries, Vector<Scalar>* sums) {
+    TILEWISE_UNROLL
+    for (int key = 0; key < kKeys; key += kHeldKeys) {
+      TILEWISE_UNROLL
+      for (int held = 0; held < kHeldKeys; ++held) {
+        prefetch_to_second_level(run.ahead[first_key + key + held] + offset);
+      }
+      add_products(run.rows + first_key + key, offset, queries, sums + key * Width);
+    }
+  }
 
   // Of one step's columns of each held key and each query.
   TILEWISE_INLINE static void add_products(const Address* keys, i64 offset, const Scalar* queries,

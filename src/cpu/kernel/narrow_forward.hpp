@@ -126,7 +126,7 @@ class NarrowForward {
 
   // `panel` counts among the head's own.
   [[nodiscard]] PanelState<Scalar>& state_of(int head, int panel) const {
-    return scratch_.panels[head * panels_.per_head() + panel];
+    return panels_.of_head(block_.kv_heads.begin + head)[panel];
   }
 
   [[nodiscard]] Scalar* scores_of(int head, int panel, int key = 0) const {
@@ -241,7 +241,7 @@ class NarrowForward {
   int heads_;
   int last_width_;  // the other panels of a head are full
   int head_width_;  // of them all
-  int sums_size_;
+  int sums_size_;   // of all panels' outputs, and so of a tile's own sums
   bool in_place_;
   NarrowKernels<Scalar> kernels_[kMostNarrowPanels];
 };

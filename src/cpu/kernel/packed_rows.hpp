@@ -27,7 +27,7 @@ template <class Packing, class Scalar>
 void pair_rows(const Scalar* rows, int count, int columns, int stride, Scalar* to) {
   for (int row = 0; row < count; row += Packing::kPerWord, to += stride) {
     for (int column = 0; column < padded(columns); column += kColumnStep) {
-      Packing::template copy_line<kColumnStep>(rows + row * stride, stride, column, to + column);
+      Packing::copy_line(rows + row * stride, stride, column, to + column);
     }
   }
 }

@@ -17,10 +17,12 @@ inline constexpr int kPanelRows = (kPanelVectors * kLanes<Scalar>);
 inline constexpr int kLineStep = 4;
 
 inline constexpr int kMaxChains = 16;
+// Few queries need at least this many, which is more than the shortest vectors have lanes.
+inline constexpr int kNarrowChains = greater(kLanes<float>, 8);
 // One chain of 240 products can have twice the FP32 rounding error of standard attention.
 inline constexpr int kLongestChain = 192;
 
-// More than one takes careful_product.hpp's products. With one for each lane, a wide panel's scores
+// More than one takes careful_product.hpp's products. With kNarrowChains, a wide panel's scores
 // have the bits of a narrow one's.
 template <class Scalar>
 TILEWISE_INLINE int chains_for(const core::AttentionProblem& problem,
@@ -29,7 +31,7 @@ TILEWISE_INLINE int chains_for(const core::AttentionProblem& problem,
     return 1;
   }
   if (problem.batch_invariant) {
-    return kLanes<float>;
+    return kNarrowChains;
   }
   if (problem.q.type != core::Element::Float32) {
     return 1;

@@ -39,6 +39,11 @@ class Product {
     by_strips(to, operands, RescaleAndAdd{factors}, prefetcher);
   }
 
+  static int fewest_strips(int columns) {
+    return ceil_div(columns,
+                    (kHasBroadStrips<Add> ? kBroadVectors : kPanelVectors) * kLanes<Scalar>);
+  }
+
  private:
   using Real = Vector<Scalar>;
 

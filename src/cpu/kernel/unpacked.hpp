@@ -24,11 +24,6 @@ struct Unpacked : MultiplyAdd<Scalar> {
     }
   }
 
-  template <int Columns>
-  TILEWISE_INLINE static void copy_line(const Scalar* row, int /*stride*/, int column, Scalar* to) {
-    __builtin_memcpy(to, row + column, Columns * sizeof(Scalar));
-  }
-
   static void pack_lines(Scalar* /*lines*/, int /*count*/, int /*size*/, int /*stride*/,
                          Scalar* /*to*/) {}
 };

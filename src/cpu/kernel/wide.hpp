@@ -20,13 +20,13 @@ class WideLayout {
       : problem_(problem),
         scratch_(scratch),
         scale_(problem.scale),
-        by_column_(tiles > 1 && fills_lanes_badly(problem.value_dim)) {}
+        by_column_(tiles > 1 && makes_thin_or_padded_strips(problem.value_dim)) {}
 
   static int width_for(int rows) { return round_up(rows, kLanes<Scalar>); }
 
   // About how often score() and accumulate() together step the prefetcher.
   [[nodiscard]] int prefetch_steps(const Panel<Scalar>& panel, int keys) const {
-    const int strips = ceil_div(problem_.value_dim, (kPanelVectors + 1) * kLanes<Scalar>);
+    const int strips = Product<Packing>::fewest_strips(problem_.value_dim);
     return (keys + (by_column_ ? problem_.value_dim : panel.rows * strips)) / kMicroRows;
   }
 
@@ -92,13 +92,15 @@ class WideLayout {
 
  private:
   static constexpr int kPerWord = Packing::kPerWord;
+  static constexpr int kLeastBroadColumns = 64;
   static constexpr int kMostTransposedColumns = 128;
   static_assert(kMostTransposedColumns * kPanelRows<Scalar> <=
                 kStagedRows * core::kMaxPagedHeadDim);
 
   // Over several tiles it then pays to sum Oᵀ += Vᵀ Pᵀ instead, and transpose that.
-  static bool fills_lanes_badly(int columns) {
-    return columns < 64 || (columns < kMostTransposedColumns && columns % kColumnStep != 0);
+  static bool makes_thin_or_padded_strips(int columns) {
+    return columns < kLeastBroadColumns ||
+           (columns < kMostTransposedColumns && columns % kColumnStep != 0);
   }
 
   [[nodiscard]] Scalar* value_line(const KeyTile<Scalar>& tile, int key) const {
@@ -210,7 +212,7 @@ class WideLayout {
   const core::AttentionProblem& problem_;
   const Scratch<Scalar>& scratch_;
   SplitScale<Scalar> scale_;
-  bool by_column_;  // as outputs lie until they are finished; it changes no bit
+  bool by_column_;  // as outputs lie until they are finished; finite bits are the same
 };
 
 }  // namespace tilewise::cpu::TILEWISE_ISA

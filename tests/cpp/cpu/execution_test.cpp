@@ -110,9 +110,10 @@ TEST(CpuOverrides, AValueOutOfRangeIsAnError) {
 }
 
 TEST(CpuOverrides, AMisspeltOneIsAnError) {
-  for (const auto& [overrides, cause] : {std::pair{"splits=2,split=2", "'split', which names no"},
-                                         std::pair{"gather", "'gather'; expected name=integer"},
-                                         std::pair{",gather=1,", "no error"}}) {
+  for (const auto& [overrides, cause] :
+       {std::pair{"splits=2,split=2", "'split', which names no"},
+        std::pair{"gather", "'gather'; expected name=integer"},
+        std::pair{"=3", "expected name=integer"}, std::pair{",gather=1,", "no error"}}) {
     const ScopedVariable variable("TILEWISE_FORCE", overrides);
     EXPECT_PRED_FORMAT2(testing::IsSubstring, cause,
                         error_from<InvalidArgument>(Call(DType::Float32, {})));

@@ -79,6 +79,10 @@ TEST(CpuSchedule, HeadsThatAreNeighboursInMemoryStayTogether) {
   EXPECT_EQ(heads_in_a_block(2), 4);
   EXPECT_EQ(heads_in_a_block(4), 2);
   EXPECT_EQ(heads_in_a_block(8), 1);
+  EXPECT_EQ(heads_in_a_block(256), 1);
+  problem.blocks.listed.head_stride = 1;  // each would visit the others' tiles
+  EXPECT_EQ(heads_in_a_block(1), 1);
+  problem.blocks.listed.head_stride = 0;
   std::swap(problem.k.head_stride, problem.k.row_stride);
   EXPECT_EQ(heads_in_a_block(2), 1);
 }
