@@ -29,7 +29,9 @@ def accept(*_):
 
 
 def commands_of(program):
-    lines = (line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines())
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    dockerfiles = "".join(block for page in PAGES for block in blocks(page, "dockerfile"))
+    lines += re.findall(r"^RUN (.*?)(?: &&|$)", dockerfiles, re.MULTILINE)
     found = []
     for line in dict.fromkeys(lines):
         words = shlex.split(re.sub(r"^[A-Z_]+=\S+ | > .*", "", line), comments=True)
