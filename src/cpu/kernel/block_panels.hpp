@@ -74,12 +74,11 @@ class BlockPanels {
   // From scaled products to packed weights. `max` is as in OnlineSoftmax::update.
   template <class Packing = Unpacked<Scalar>>
   void weigh(PanelState<Scalar>& state, const ScoreTile<Scalar>& tile, const Scalar* max) const {
-    const Range keys{tile.first_key, tile.first_key + tile.keys};
-    const core::Sight sight = state.panel.sight(problem_, sequence_, keys);
+    const core::Sight sight = state.panel.sight(problem_, sequence_, tile.key_range());
     const bool transformed = variant_.transform(
         {block_.readers.sequence, sequence_, scratch_.operand, scratch_.staging, sight.masked},
         tile, state.row_terms);
-    const bool hides = overlap(keys, state.panel.seen_by_all).size() < tile.keys;
+    const bool hides = tile.is_at_edge();
     if (hides) {
       hide_outside_band(tile);
     }

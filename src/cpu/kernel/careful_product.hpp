@@ -52,6 +52,7 @@ class CarefulProduct {
     }
   }
 
+  // Inlined, GCC keeps the caller's integers in vector registers, and the inner loop spills.
   [[gnu::noinline]] static void assign_rows(Scalar* to, const Factors& operands, int chains,
                                             Scalar factor) {
     // In this order, sums that are to be added follow each other.

@@ -240,6 +240,13 @@ struct ScoreTile {
 
   [[nodiscard]] TILEWISE_INLINE int lines() const { return keys / panel.keys_per_line; }
 
+  [[nodiscard]] TILEWISE_INLINE Range key_range() const { return {first_key, first_key + keys}; }
+
+  // Whether the band hides some of its keys from some row.
+  [[nodiscard]] TILEWISE_INLINE bool is_at_edge() const {
+    return overlap(key_range(), panel.seen_by_all).size() < keys;
+  }
+
   // Per-lane key positions, counted from the tile's first key.
   [[nodiscard]] TILEWISE_INLINE Vector<Scalar> relative(const int* positions) const {
     return __builtin_convertvector(load_as<Vector<int, kLanes<Scalar>>>(positions) - first_key,

@@ -67,10 +67,9 @@ class WideLayout {
         accumulate_columns<vectors()>(state, source, weights, prefetcher);
       });
     }
-    const Range keys{weights.first_key, weights.first_key + weights.keys};
+    const Range keys = weights.key_range();
     // At an edge of the band, each few rows take only the keys that they see.
-    const bool at_edge = overlap(keys, panel.seen_by_all).size() < keys.size();
-    const int step = at_edge ? 2 * kMicroRows : panel.rows;
+    const int step = weights.is_at_edge() ? 2 * kMicroRows : panel.rows;
     for (int row = 0; row < panel.rows; row += step) {
       const Range rows{row, lesser(row + step, panel.rows)};
       const Range seen = trim(keys, {panel.begin[row], panel.end[rows.end - 1]}, kPerWord);

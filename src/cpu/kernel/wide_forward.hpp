@@ -16,8 +16,8 @@ class WideForward {
         block_(block),
         scratch_(scratch),
         panels_(call, block, scratch, kPanelRows<Scalar>, WideLayout<Packing>::width_for),
-        layout_(problem_, scratch, panels_.tiles().size()),
-        tiles_(panels_.tiles()) {}
+        tiles_(panels_.tiles()),
+        layout_(problem_, scratch, tiles_.size()) {}
 
   void run() {
     Visit current = first_visit_from(0);
@@ -122,8 +122,8 @@ class WideForward {
   const Block& block_;
   const Scratch<Scalar>& scratch_;
   BlockPanels<Scalar> panels_;
-  WideLayout<Packing> layout_;
   Range tiles_;
+  WideLayout<Packing> layout_;
   int buffer_ = 0;
 };
 

@@ -210,7 +210,7 @@ class PanelBackward {
     if (sight.mixed) {
       hide_unlisted(forward_.blocks, weights);
     }
-    if (keys.begin < state.panel.seen_by_all.begin || keys.end > state.panel.seen_by_all.end) {
+    if (weights.is_at_edge()) {
       hide_outside_band(weights);
     }
     if (with_gradients) {
