@@ -104,9 +104,7 @@ def _each_fixture(all_paths):
 
 
 def _path_fixture(all_paths):
-    @pytest.fixture(
-        params=[pytest.param(path, id=str(path), marks=paths.marks_of(path)) for path in all_paths]
-    )
+    @pytest.fixture(params=paths.as_parameters(all_paths))
     def fixture(request):
         with request.param.forced():
             yield request.param

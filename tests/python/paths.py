@@ -112,5 +112,9 @@ def marks_of(path):
     return [pytest.mark.skip(reason=INSTRUCTION_SETS[path.instruction_set])]
 
 
+def as_parameters(among):
+    return [pytest.param(path, id=str(path), marks=marks_of(path)) for path in among]
+
+
 def name_of(dtype):
     return str(dtype).removeprefix("torch.")

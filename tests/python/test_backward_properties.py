@@ -50,13 +50,7 @@ def check(case, device, wanted, losses, d_out_layout="contiguous", **training_op
 LOSSES = st.sampled_from([("out",), ("out",), ("out", "lse"), ("lse",)])
 
 
-@pytest.mark.parametrize(
-    "cpu_path",
-    [
-        pytest.param(path, id=str(path), marks=paths.marks_of(path))
-        for path in paths.BACKWARD_CPU_PATHS
-    ],
-)
+@pytest.mark.parametrize("cpu_path", paths.as_parameters(paths.BACKWARD_CPU_PATHS))
 @pytest.mark.parametrize("dtype", paths.CPU_DTYPES, ids=paths.name_of)
 @settings(max_examples=10)
 @given(data=st.data())

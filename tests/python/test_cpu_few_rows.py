@@ -4,11 +4,9 @@ import pytest
 import torch
 
 import tilewise
-from paths import CPU_PATHS, marks_of
+from paths import CPU_PATHS, as_parameters
 
-on_every_path = pytest.mark.parametrize(
-    "path", [pytest.param(path, marks=marks_of(path), id=str(path)) for path in CPU_PATHS]
-)
+on_every_path = pytest.mark.parametrize("path", as_parameters(CPU_PATHS))
 
 
 @on_every_path

@@ -92,9 +92,7 @@ def test_each_option(make, option):
     check(float8_call(make) | OPTIONS[option](make))
 
 
-@pytest.mark.parametrize(
-    "path", [pytest.param(x, id=str(x), marks=paths.marks_of(x)) for x in paths.CPU_PATHS]
-)
+@pytest.mark.parametrize("path", paths.as_parameters(paths.CPU_PATHS))
 @pytest.mark.parametrize(("queries", "dim"), [(70, 64), (1, 64), (1, 37), (30, 512)])
 def test_every_cpu_path(path, queries, dim):
     with path.forced():

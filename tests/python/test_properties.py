@@ -23,10 +23,7 @@ def check(case, device):
     oracle.check_enough_rows(draw)
 
 
-@pytest.mark.parametrize(
-    "cpu_path",
-    [pytest.param(path, id=str(path), marks=paths.marks_of(path)) for path in paths.CPU_PATHS],
-)
+@pytest.mark.parametrize("cpu_path", paths.as_parameters(paths.CPU_PATHS))
 @settings(max_examples=100)
 @given(case=families().flatmap(lambda family: cases(family, paths.CPU_DTYPES)))
 def test_any_call_on_the_cpu(cpu_path, case):

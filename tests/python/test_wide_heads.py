@@ -32,9 +32,7 @@ def test_both_passes(make, dim, value_dim):
 
 
 @pytest.mark.parametrize("dtype", paths.CPU_DTYPES, ids=paths.name_of)
-@pytest.mark.parametrize(
-    "path", [pytest.param(x, id=str(x), marks=paths.marks_of(x)) for x in paths.BACKWARD_CPU_PATHS]
-)
+@pytest.mark.parametrize("path", paths.as_parameters(paths.BACKWARD_CPU_PATHS))
 def test_every_cpu_path_and_type(path, dtype):
     make = Maker("cpu", dtype)
     with path.forced():
