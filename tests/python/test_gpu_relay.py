@@ -35,9 +35,22 @@ def wide(gpu):
     return named(gpu.qkv(1024, 1024, batch=13, heads=8, dim=256), causal=True)
 
 
+def sparse(gpu):
+    blocks = gpu.coin(2, 1, 16, 16)
+    blocks[:, :, 3] = blocks[..., 5] = False
+    tensors = gpu.qkv(2000, 2000, batch=2, heads=52, kv_heads=26, dim=64)
+    return named(tensors, block_mask=blocks, block_size=128)
+
+
+def mostly_unlisted(gpu):
+    blocks = gpu.coin(8, 8)
+    blocks[:, :6] = False
+    return named(gpu.qkv(1000, 1000, batch=3, heads=5), block_mask=blocks, causal=True)
+
+
 # With one spare multiprocessor the pass waits to be prepared for; with most, finishing waits.
 @pytest.mark.parametrize("force", ["", "spare=1", "spare=120", "spare=9,group_parts=2"])
-@pytest.mark.parametrize("problem", [dense, grouped, padded, packed, wide])
+@pytest.mark.parametrize("problem", [dense, grouped, padded, packed, wide, sparse, mostly_unlisted])
 def test_a_relay_changes_no_result(problem, force):
     gpu = Maker("cuda", torch.bfloat16)
     # New values each time: a kernel that ran too early would otherwise find the right old ones.

@@ -31,8 +31,18 @@ def listing_of(entry):
 
 
 @needs_old_nvrtc
-@pytest.mark.parametrize(("dim", "ending"), [(96, "_qreg_turns"), (128, "_qreg_turns")])
-def test_operands_held_in_registers_survive(tmp_path, dim, ending):
+@pytest.mark.parametrize(
+    ("dim", "force", "ending"),
+    [
+        (128, "", "128x128x2_qreg_turns"),
+        (96, "", "_dq_x64_s2122_held64"),
+        (128, "", "_dq_x64_s2122_held32"),
+        (256, "", "_paired"),
+        (64, "paired=1", "_paired"),  # ptxas loses this one's operand without keep_until_here
+    ],
+)
+def test_operands_held_in_registers_survive(tmp_path, monkeypatch, dim, force, ending):
+    monkeypatch.setenv("TILEWISE_FORCE", force)
     (log,) = logs_of(
         "bfloat16", dim, dim, choose=lambda names: [x for x in names if x.endswith(ending)]
     ).values()

@@ -31,6 +31,7 @@ TILEWISE_INLINE constexpr bool is_one_hot(float offset) {
 // Each sequence's queries are padded to whole tiles, so that no copy needs bounds.
 struct QueryTiles {
   // A tile of dQ's sums is made of slices of 16 x 64, down one panel of columns after another.
+  // Columns past the head dimension, rounded up to eights, are neither zeroed nor read.
   static constexpr int kSliceFloats = 16 * 64;
 
   float* arrays = nullptr;
@@ -49,6 +50,10 @@ struct QueryTiles {
 
   [[nodiscard]] TILEWISE_INLINE float* arrays_of(core::i64 tile) const {
     return arrays + tile * kQueryArrays * rows;
+  }
+
+  [[nodiscard]] TILEWISE_INLINE int first_column_of(int slice) const {
+    return slice * 16 / rows * 64;
   }
 
   [[nodiscard]] TILEWISE_INLINE float* slice_of(core::i64 tile, int slice) const {

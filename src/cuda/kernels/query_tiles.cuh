@@ -154,9 +154,13 @@ TILEWISE_INLINE void prepare_tile(const QueryTileParameters& parameters, core::u
   }
 #pragma unroll 1
   for (int slice = part; slice < tiles.slices; slice += C.warps_per_tile()) {
+    auto* sums = reinterpret_cast<float4*>(tiles.slice_of(tile, slice)) + ptx::lane();
+    const int columns = problem.head_dim - tiles.first_column_of(slice);
 #pragma unroll
-    for (int index = 0; index < QueryTiles::kSliceFloats / 4; index += ptx::kWarpThreads) {
-      reinterpret_cast<float4*>(tiles.slice_of(tile, slice))[index + ptx::lane()] = {};
+    for (int block = 0; block < tile::kPanelColumns / 8; ++block) {
+      if (8 * block < columns) {
+        sums[block * ptx::kWarpThreads] = {};
+      }
     }
   }
   if (const int own = place_in(member); member < kPasses && own < tiles.rows) {
@@ -207,9 +211,8 @@ TILEWISE_INLINE void wait_for_sums(const QueryTileParameters& parameters, const 
   if (threadIdx.x < ptx::kWarpThreads) {
     ptx::wait_for_flags(relay.added + relay.first_added(problem, work) + keys.begin, keys.size(),
                         Relay::kRaised);
-    if (keys.size() == 0) {
-      ptx::wait_for_flags(relay.prepared + tile, 1, Relay::kRaised);
-    }
+    // There may be no such items, or only ones with empty lists, which finish without waiting.
+    ptx::wait_for_flags(relay.prepared + tile, 1, Relay::kRaised);
     ptx::acquire_flags();
   }
   __syncthreads();
@@ -242,10 +245,10 @@ TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
   const int warp = ptx::warp();
 #pragma unroll 1
   for (int slice = warp; slice < tiles.slices; slice += blockDim.x / ptx::kWarpThreads) {
-    const int first_column = slice * tile::kWarpRows / tiles.rows * tile::kPanelColumns;
+    const int first_column = tiles.first_column_of(slice);
 
     tile::Accumulator<tile::kPanelColumns> sums;
-    tile::load_slice(sums, tiles.slice_of(tile, slice));
+    tile::load_slice(sums, tiles.slice_of(tile, slice), problem.head_dim - first_column);
     const int first_place =
         slice * tile::kWarpRows % tiles.rows + tile::fragment_row(ptx::lane(), 0);
     const float* offsets = tiles.arrays_of(tile) + kOffset * tiles.rows + first_place;

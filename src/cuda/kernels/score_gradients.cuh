@@ -72,6 +72,9 @@ class ScoreGradients {
     return ptx::kFullPrecision || queries_.any_is_huge(place.arrays);
   }
 
+  // For a warp that differentiates weights which another has rebuilt.
+  TILEWISE_INLINE void expect_huge(bool any_is_huge) { any_is_huge_ = any_is_huge; }
+
   // As in the forward pass, a huge maximum is subtracted exactly, not in exp2's FMA.
   TILEWISE_INLINE void subtract_huge(const core::AttentionProblem& problem, const Place& place,
                                      bool any_is_huge, Scores& scores) {

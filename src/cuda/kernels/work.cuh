@@ -17,13 +17,18 @@ TILEWISE_INLINE void for_each_claimed(core::u32 items, core::u32* claimed, const
   }
 }
 
+template <bool kListed>
+TILEWISE_INLINE core::u32 item_at(const TileLists& lists, core::u32 rank) {
+  return kListed ? lists.order[rank] : rank;
+}
+
 // Finds the work of the item that is taken at this rank. False if it stands for no rows.
 template <bool kListed, Side kSide, class Parameters>
 TILEWISE_INLINE bool find_work(const Parameters& parameters, const core::AttentionProblem& problem,
                                core::u32 rank, core::u32 turn, int tile_rows, int tile_columns,
                                Work& work) {
   const Schedule& schedule = parameters.schedule;
-  const core::u32 item = kListed ? parameters.lists.order[rank] : rank;
+  const core::u32 item = item_at<kListed>(parameters.lists, rank);
   if (!schedule.locate<kSide>(problem, item, tile_rows, work, turn)) {
     return false;
   }

@@ -137,7 +137,7 @@ void add_listing(Accounts& accounts, const Problem& problem, const std::vector<S
 }
 
 double sums_row_bytes(const Problem& problem) {
-  return core::round_up(problem.head_dim, tile::kPanelColumns) * kFloatBytes;
+  return core::round_up(problem.head_dim, 8) * kFloatBytes;
 }
 
 double state_row_bytes(const Problem& problem) {
@@ -259,7 +259,7 @@ KernelAccount differentiating(const Problem& problem, const BackwardPass& pass, 
   const int parts = shape.key_major ? group_parts : 1;
   const double reached = walks.reached_share * (shape.key_major ? sizes.queries : sizes.keys);
   // L2 does the additions to dQ's sums, for which it reads and writes them.
-  const double sums = shape.adds_dq ? sums_row_bytes(problem) : 0;
+  const double sums = shape.adds_dq ? shape.head_dim * kFloatBytes : 0;
   add_bytes(account, rows * parts * (loaded + written), rows * (loaded + parts * written));
   add_bytes(account, walks.streamed_columns * (column + sums), reached * (column + 2 * sums));
   add_operands(account, problem, walks);

@@ -189,12 +189,45 @@ class Planner {
       return {};
     }
     std::vector<BackwardKernel> kernels = fit(Side::Keys, true);
-    // dQ's sums are padded to whole tiles, which short sequences would leave mostly empty.
-    if (!kernels.empty() && !forced_.flag("fused", 2 * typical_extent(forward_.batch).queries >=
-                                                       kernels.front().shape().tile_columns)) {
+    if (!kernels.empty() && !forced_.flag("fused", sums_of_dq_pay(kernels.front()))) {
       kernels.clear();
     }
     return kernels;
+  }
+
+  [[nodiscard]] bool sums_of_dq_pay(const BackwardKernel& kernel) const {
+    const Extent extent = typical_extent(forward_.batch);
+    // They are padded to whole tiles, which short sequences would leave mostly empty.
+    if (2 * extent.queries < kernel.shape().tile_columns) {
+      return false;
+    }
+    // With few keys, moving them to and from memory takes longer than two more products. That was
+    // measured on Hopper, where groups make it cheap to read K and V again, and wide heads to take
+    // the exponentials again.
+    constexpr int kFewKeys = 576;
+    const i64 sum_bytes =
+        i64{4} * forward_.batch.sequences * forward_.heads * forward_.head_dim * extent.queries;
+    const bool has_few_keys =
+        extent.keys <= (forward_.band.right == 0 ? 2 : 1) * kFewKeys && !forward_.batch.packed();
+    return !(kernel.on_hopper() != nullptr && kernel.parts().empty() && has_few_keys &&
+             forward_.group_size() > 1 && forward_.head_dim > 96 && sum_bytes > hardware_.l2_bytes);
+  }
+
+  // Of each query that a key-major pass streams, or each key of a query-major one.
+  [[nodiscard]] i64 streamed_bytes(const kernels::BackwardShape& shape) const {
+    return i64{core::size_of(shape.type)} * (forward_.head_dim + forward_.value_dim) +
+           (shape.adds_dq ? 4 * forward_.head_dim : 0);
+  }
+
+  // Under a causal mask, blocks drift apart over a group's heads, and L2 must hold them all.
+  [[nodiscard]] double slowdown_by_misses(const BackwardKernel& kernel, int heads) const {
+    if (kernel.on_hopper() == nullptr || !kernel.shape().adds_dq || kernel.shape().listed ||
+        forward_.band.right != 0) {
+      return 1;
+    }
+    const i64 queries = std::min<i64>(typical_extent(forward_.batch).queries, forward_.band.left);
+    const auto bytes = static_cast<double>(queries * heads * streamed_bytes(kernel.shape()));
+    return 1 + 0.12 * std::clamp(3 * bytes / static_cast<double>(hardware_.l2_bytes) - 1, 0.0, 1.0);
   }
 
   [[nodiscard]] kernels::Schedule key_items(const BackwardKernel& kernel, int group_parts) const {
@@ -202,7 +235,7 @@ class Planner {
                        kernel.tile_rows());
   }
 
-  // With few KV heads, items that each take a whole group are too few to fill the GPU evenly.
+  // Items that each take a whole group may be too few to fill the GPU evenly, or overflow L2.
   [[nodiscard]] int choose_group_parts(const std::vector<BackwardKernel>& kernels) const {
     constexpr double kLaunchTime = 5000;
     constexpr double kMostShareBytes = 512 << 20;
@@ -217,7 +250,8 @@ class Planner {
                                : kLaunchTime + parts * share_bytes /
                                                    (hardware_.multiprocessors * kBytesTogether);
       for (const BackwardKernel& kernel : kernels) {
-        time += pass_time(kernel, key_items(kernel, parts), forward_, hardware_.multiprocessors);
+        time += pass_time(kernel, key_items(kernel, parts), forward_, hardware_.multiprocessors) *
+                slowdown_by_misses(kernel, group / parts);
       }
       return time;
     };
@@ -235,13 +269,10 @@ class Planner {
     const kernels::BackwardShape& config = kernel.shape();
     const Extent extent = typical_extent(forward_.batch);
     const int group = forward_.group_size();
-    const i64 row_bytes =
-        i64{core::size_of(config.type)} * (forward_.head_dim + forward_.value_dim);
     if (config.key_major) {
       // A group's heads are streamed one after another, so only one need be in L2.
-      const i64 bytes = extent.queries * (row_bytes + (config.adds_dq ? 4 * forward_.head_dim : 0));
-      Grid grid =
-          choose_grid(key_items(kernel, choice_.group_parts), forward_, bytes, 1, hardware_);
+      Grid grid = choose_grid(key_items(kernel, choice_.group_parts), forward_,
+                              extent.queries * streamed_bytes(config), 1, hardware_);
       // In a narrow window all items cost the same, and neighbours meet the same queries.
       if (!forward_.batch.packed() && grid.schedule.inner_batches == 1 &&
           4 * (i64{forward_.band.left} + forward_.band.right) < extent.keys) {
@@ -260,7 +291,7 @@ class Planner {
           }
         });
     return choose_grid(count_items(schedule, forward_, Side::Queries, kernel.tile_rows()), forward_,
-                       extent.keys * row_bytes, group, hardware_);
+                       extent.keys * streamed_bytes(config), group, hardware_);
   }
 
   const core::BackwardProblem& problem_;

@@ -87,10 +87,13 @@ bool is_listed(const core::AttentionProblem& problem) {
   return problem.blocks.enabled() || summarizes_mask(problem);
 }
 
+bool hides_lengths(const core::Batch& batch) {
+  return batch.packed() || batch.key_lengths.data != nullptr || batch.key_starts.data != nullptr;
+}
+
 bool is_uneven(const core::AttentionProblem& problem) {
   const core::Batch& batch = problem.batch;
-  return is_listed(problem) || batch.packed() || batch.key_lengths.data != nullptr ||
-         batch.key_starts.data != nullptr ||
+  return is_listed(problem) || hides_lengths(batch) ||
          std::min(problem.band.left, problem.band.right) < std::max(batch.q_rows, batch.k_rows);
 }
 

@@ -79,7 +79,7 @@ class Samples {
     // Each length lies just past or before one of the planner's thresholds.
     vary({1, 1024}, [](auto& each, int sequences) { each.batch.sequences = sequences; });
     vary({1, 2, 3, 4}, [](auto& each, int group) { each.heads = group; });
-    vary({1, 48, 128, 192, 1024, 3072, 16384},
+    vary({1, 48, 128, 192, 320, 416, 1024, 3072, 16384},
          [](auto& each, int rows) { each.batch.q_rows = rows; });
     vary({0, core::kMaxLength}, [](auto& each, int right) { each.band.right = right; });
   }
@@ -165,7 +165,7 @@ void add_paged(const core::AttentionProblem& problem, const Hardware& hardware,
 template <class Add>
 void add_preparing(core::AttentionProblem forward, BackwardChoice choice, const Hardware& hardware,
                    const Add& add) {
-  const bool may_relay = hardware.takes_hopper_schedule(forward) && !is_listed(forward);
+  const bool may_relay = hardware.takes_hopper_schedule(forward);
   for (const bool guarded : {false, core::size_of(forward.out.type) == 2}) {
     for (const bool relayed : {false, may_relay}) {
       forward.has_guard_bits = guarded;

@@ -170,7 +170,9 @@ std::string schedule_name(const kernels::sm90::ForwardConfig& config) {
 
 std::string schedule_name(const kernels::sm90::BackwardConfig& config) {
   return join("_s", config.row_stages, config.row_value_stages, config.column_stages,
-              config.column_value_stages);
+              config.column_value_stages,
+              when(config.held_columns > 0, "_held", config.held_columns),
+              when(config.is_paired, "_paired"));
 }
 
 ScheduleText text_of(const kernels::sm80::ForwardConfig& config, const std::string& shape) {
@@ -191,9 +193,9 @@ ScheduleText text_of(const kernels::sm90::ForwardConfig& config, const std::stri
 }
 
 ScheduleText text_of(const kernels::sm90::BackwardConfig& config, const std::string& shape) {
-  return {"sm90",
-          aggregate("sm90::BackwardConfig", shape, config.row_stages, config.row_value_stages,
-                    config.column_stages, config.column_value_stages)};
+  return {"sm90", aggregate("sm90::BackwardConfig", shape, config.row_stages,
+                            config.row_value_stages, config.column_stages,
+                            config.column_value_stages, config.held_columns, config.is_paired)};
 }
 
 template <class Kernel>

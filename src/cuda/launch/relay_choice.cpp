@@ -10,14 +10,11 @@ namespace {
 using core::ceil_div;
 using core::i64;
 
-bool hides_lengths(const core::Batch& batch) {
-  return batch.packed() || batch.key_lengths.data != nullptr;
-}
-
 // Spare multiprocessors join the pass once they have prepared all, unless they are to finish dQ.
 // That needs the pass's length, or too many might stand idle.
 bool spares_rejoin(const BackwardChoice& choice, const core::Batch& batch) {
-  return choice.dq_slices == 0 || hides_lengths(batch);
+  return choice.dq_slices == 0 || hides_lengths(batch) ||
+         choice.passes.front().kernel.shape().listed;
 }
 
 // None if a relay would not pay.
@@ -25,7 +22,9 @@ int count_spare_blocks(const BackwardChoice& choice, const core::AttentionProble
                        int multiprocessors) {
   const BackwardPass& pass = choice.passes.front();
   const i64 items = pass.grid.schedule.items();
-  if (items < i64{6} * multiprocessors) {
+  // Few items repay a relay only if they are long, and it also finishes dQ.
+  const bool saves_little = spares_rejoin(choice, problem.batch) || problem.batch.q_rows < 512;
+  if (items < i64{saves_little ? 6 : 3} * multiprocessors) {
     return 0;
   }
   const double queries = 1.0 * problem.batch.slabs() * problem.batch.q_rows * problem.heads;
@@ -39,7 +38,8 @@ int count_spare_blocks(const BackwardChoice& choice, const core::AttentionProble
   };
   const int most = multiprocessors / 4;
   if (spares_rejoin(choice, problem.batch)) {
-    int spare = most / 2;
+    // Lists may make the pass short, so get it prepared soon.
+    int spare = pass.kernel.shape().listed ? most : most / 2;
     while (spare <= most && !stays_ahead(spare)) {
       ++spare;
     }
@@ -71,9 +71,8 @@ void add_relay(BackwardChoice& choice, const core::AttentionProblem& problem,
   }
   auto& [kernel, grid] = choice.passes.front();
   const kernels::Schedule& keys = grid.schedule;
-  // Lists and shared biases take items in an order of their own.
-  if (kernel.on_hopper() == nullptr || !kernel.shape().key_major || kernel.shape().listed ||
-      keys.inner_batches > 1) {
+  // Shared biases take items in an order of their own.
+  if (kernel.on_hopper() == nullptr || !kernel.shape().key_major || keys.inner_batches > 1) {
     return;
   }
   const int multiprocessors = hardware.multiprocessors;

@@ -22,6 +22,16 @@ TILEWISE_INLINE void wgmma_wait() {
 TILEWISE_INLINE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 TILEWISE_INLINE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+// Before CUDA 13.2, ptxas may reuse a left operand's registers inside a loop whose next turn needs
+// them, unless they are read after it. This store never happens, which ptxas cannot know.
+TILEWISE_INLINE void keep_operand(const u32* four) {
+  asm volatile(
+      "{.reg .pred never; .reg .u32 bytes;\n"
+      "mov.u32 bytes, %%dynamic_smem_size; setp.eq.u32 never, bytes, 0;\n"
+      "@never st.volatile.shared.v4.b32 [bytes], {%0, %1, %2, %3};}" ::"r"(four[0]),
+      "r"(four[1]), "r"(four[2]), "r"(four[3]));
+}
+
 // The half of a matrix descriptor that varies. The other half always says: 128-byte swizzle, and
 // 1,024 bytes from one group of eight rows to the next.
 struct Descriptor {

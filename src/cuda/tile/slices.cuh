@@ -19,12 +19,7 @@ template <int kColumns>
 TILEWISE_INLINE void add_slice_in_bulk(const Accumulator<kColumns>& source, float* slice,
                                        u8* scratch) {
   reclaim_slice();
-#pragma unroll
-  for (int block = 0; block < kColumns / 8; ++block) {
-    const float* four = &source.values[4 * block];
-    reinterpret_cast<float4*>(scratch)[32 * block + ptx::lane()] = {four[0], four[1], four[2],
-                                                                    four[3]};
-  }
+  source.store(scratch);
   ptx::fence_async_proxy();
   __syncwarp();
   if (ptx::elect_one()) {
@@ -50,19 +45,19 @@ TILEWISE_INLINE void add_slice(const Accumulator<kColumns>& source, float* slice
   }
 }
 
+// Those past `columns`, rounded up to eights, are zero.
 template <int kColumns>
-TILEWISE_INLINE void load_slice(Accumulator<kColumns>& destination, const float* slice) {
+TILEWISE_INLINE void load_slice(Accumulator<kColumns>& destination, const float* slice,
+                                int columns = kColumns) {
 #pragma unroll
   for (int index = 0; index < kColumns / 2; index += kAddsFours ? 4 : 1) {
-    float* values = &destination.values[index];
+    const bool exists = index / 4 * 8 < columns;
+    const float* first = slice + 32 * index;
     if constexpr (kAddsFours) {
-      const float4 four = __ldcs(reinterpret_cast<const float4*>(slice + 32 * index) + ptx::lane());
-      values[0] = four.x;
-      values[1] = four.y;
-      values[2] = four.z;
-      values[3] = four.w;
+      const auto* four = reinterpret_cast<const float4*>(first) + ptx::lane();
+      destination.set_block(index / 4, exists ? __ldcs(four) : float4{});
     } else {
-      *values = __ldcs(slice + 32 * index + ptx::lane());
+      destination.values[index] = exists ? __ldcs(first + ptx::lane()) : 0;
     }
   }
 }

@@ -82,6 +82,30 @@ struct Accumulator {
     }
   }
 
+  // To and from 16 x kColumns floats in shared memory, four for each lane in turn.
+  TILEWISE_INLINE void store(void* destination) const {
+#pragma unroll
+    for (int block = 0; block < kColumns / 8; ++block) {
+      const float* four = &values[4 * block];
+      static_cast<float4*>(destination)[32 * block + ptx::lane()] = {four[0], four[1], four[2],
+                                                                     four[3]};
+    }
+  }
+
+  TILEWISE_INLINE void load(const void* source) {
+#pragma unroll
+    for (int block = 0; block < kColumns / 8; ++block) {
+      set_block(block, static_cast<const float4*>(source)[32 * block + ptx::lane()]);
+    }
+  }
+
+  TILEWISE_INLINE void set_block(int block, const float4& four) {
+    values[4 * block] = four.x;
+    values[4 * block + 1] = four.y;
+    values[4 * block + 2] = four.z;
+    values[4 * block + 3] = four.w;
+  }
+
   TILEWISE_INLINE void pin() {
     for_each([](float& value, int, int) { ptx::pin(value); });
   }
@@ -92,9 +116,7 @@ template <Element kElement, int kTileColumns>
 struct RegisterTile {
   static constexpr int kColumns = kTileColumns;
 
-  using Shared = SharedTile<kElement, kWarpgroupRows, kColumns>;
-
-  u32 pairs[kColumns / 4];
+  u32 pairs[core::greater(kColumns / 4, 1)];
 
   template <bool kZeroesNegatives = false>
   TILEWISE_INLINE void round_from(const Accumulator<kColumns>& source) {
@@ -105,33 +127,46 @@ struct RegisterTile {
     }
   }
 
+  // The source may be wider.
+  template <class Shared>
   TILEWISE_INLINE void load(const Shared& source) {
+    const int lane = static_cast<int>(ptx::fresh_lane());
 #pragma unroll
     for (int step = 0; step < kColumns / kStep; ++step) {
-      ptx::load_matrices(&pairs[4 * step], matrix_row(source, step));
+      ptx::load_matrices(&pairs[4 * step], matrix_row(source, step, lane));
     }
   }
 
+  template <class Shared>
   TILEWISE_INLINE void store(Shared& destination) const {
 #pragma unroll
     for (int step = 0; step < kColumns / kStep; ++step) {
       const u32* four = column_step(step);
       const u32 matrices[4] = {four[0], four[1], four[2], four[3]};
-      ptx::store_matrices(matrix_row(destination, step), matrices);
+      ptx::store_matrices(matrix_row(destination, step, ptx::lane()), matrices);
     }
   }
 
-  TILEWISE_INLINE static u32 matrix_row(const Shared& tile, int step) {
-    const int row = static_cast<int>(threadIdx.x / 32 % 4) * kWarpRows + ptx::lane() % 16;
-    return tile.address(row, step * kStepBytes + ptx::lane() / 16 * 16);
+  template <class Shared>
+  TILEWISE_INLINE static u32 matrix_row(const Shared& tile, int step, int lane) {
+    const int row = static_cast<int>(threadIdx.x / 32 % 4) * kWarpRows + lane % 16;
+    return tile.address(row, step * kStepBytes + lane / 16 * 16);
+  }
+
+  // Call it after any loop whose products take this tile, unless the loop writes it.
+  TILEWISE_INLINE void keep_until_here() const {
+#pragma unroll
+    for (int step = 0; step < kColumns / kStep; ++step) {
+      ptx::keep_operand(column_step(step));
+    }
   }
 
   [[nodiscard]] TILEWISE_INLINE const u32* column_step(int step) const { return &pairs[4 * step]; }
 
   TILEWISE_INLINE void pin() {
 #pragma unroll
-    for (u32& pair : pairs) {
-      ptx::pin(pair);
+    for (int index = 0; index < kColumns / 4; ++index) {
+      ptx::pin(pairs[index]);
     }
   }
 };

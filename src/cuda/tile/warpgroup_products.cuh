@@ -19,6 +19,24 @@ TILEWISE_INLINE void start_product_transposed(Accumulator<kRows>& result, const 
   ptx::wgmma_commit();
 }
 
+// The same for all of b's rows, where a's first columns are also `held` in registers. Those are not
+// read from shared memory, whose bandwidth a narrow product would use up.
+template <int kRows, Element kType, int kHeld, class A, class B>
+TILEWISE_INLINE void start_product_transposed(Accumulator<kRows>& result,
+                                              const RegisterTile<kType, kHeld>& held, const A& a,
+                                              const B& b) {
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < B::kColumns / kStep; ++step) {
+    const auto issue = [&](const auto& left) {
+      ptx::Wgmma<kRows>::template issue<kType, false, false>(result.values, left.column_step(step),
+                                                             b.column_step(step), step > 0);
+    };
+    step < kHeld / kStep ? issue(held) : issue(a);
+  }
+  ptx::wgmma_commit();
+}
+
 // Starts result += a * b.
 template <class A, class B>
 TILEWISE_INLINE void start_adding_product(Accumulator<B::kColumns>& result, const A& a,
@@ -34,14 +52,14 @@ TILEWISE_INLINE void start_adding_product(Accumulator<B::kColumns>& result, cons
 }
 
 // Starts result = the sum over kCount pairs of tiles of transpose(a panel of a) * a panel of b.
-template <int kCount, class A, class B>
-TILEWISE_INLINE void start_product_of_panels(Accumulator<kPanelColumns>& result, const A* a,
-                                             int a_panel, const B* b, int b_panel) {
+template <int kCount, int kColumns, class A, class B>
+TILEWISE_INLINE void start_product_of_panels(Accumulator<kColumns>& result, const A* a, int a_panel,
+                                             const B* b, int b_panel) {
   constexpr int kSteps = B::kRows / kStep;
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kCount * kSteps; ++step) {
-    ptx::Wgmma<kPanelColumns>::issue<B::kType, true, true>(
+    ptx::Wgmma<kColumns>::template issue<B::kType, true, true>(
         result.values, a->row_step(step % kSteps, a_panel).plus(step / kSteps * sizeof(A)),
         b->row_step(step % kSteps, b_panel).plus(step / kSteps * sizeof(B)), step > 0);
   }

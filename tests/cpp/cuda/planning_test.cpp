@@ -142,6 +142,40 @@ TEST(Planning, FewKvHeadsAreCutUntilTheyFillTheGpu) {
   EXPECT_EQ(choose_backward(problem, kH100, {}).group_parts, 1);
 }
 
+TEST(Planning, ACausalGroupIsCutWhenL2CannotHoldItsHeads) {
+  const auto parts = [](int length) {
+    core::BackwardProblem problem = problem_of(128, 128, length, length);
+    problem.forward.batch.sequences = 128 * 1024 / length;
+    problem.forward.heads = 4;
+    problem.forward.kv_heads = 1;
+    problem.forward.band.right = 0;
+    return choose_backward(problem, kH100, {}).group_parts;
+  };
+  EXPECT_EQ(parts(2048), 1);
+  EXPECT_GT(parts(8192), 1);
+}
+
+TEST(Planning, WideHeadsSumDkAndDvInOnePass) {
+  const BackwardChoice choice = choose_backward(problem_of(256, 256), kH100, {});
+  ASSERT_EQ(choice.passes.size(), 2U);
+  EXPECT_TRUE(choice.passes[0].kernel.on_hopper()->is_paired);
+  EXPECT_EQ(choice.passes[0].kernel.tile_rows(), 64);
+}
+
+TEST(Planning, ForwardTilesFollowTheLengthUnlessBitsMustNot) {
+  const auto tile = [](int length, bool batch_invariant) {
+    core::AttentionProblem problem = problem_of(96, 96, length, length).forward;
+    problem.batch.sequences = 64;
+    problem.kv_heads = problem.heads;
+    problem.batch_invariant = batch_invariant;
+    const ForwardKernel kernel = choose_forward(problem, kH100, {}).kernel;
+    return std::pair(kernel.tile_rows(), kernel.shape().tile_columns);
+  };
+  EXPECT_EQ(tile(250, false), std::pair(128, 128));
+  EXPECT_EQ(tile(9600, false), std::pair(192, 96));
+  EXPECT_EQ(tile(9600, true), std::pair(128, 128));
+}
+
 TEST(Planning, ARelayLeavesMultiprocessorsIdleOnlyIfItKnowsTheLengths) {
   core::BackwardProblem problem = problem_of(128, 128, 1024, 1024);
   EXPECT_FALSE(choose_backward(problem, kH100, {}).is_relayed());

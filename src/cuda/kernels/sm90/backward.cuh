@@ -3,9 +3,19 @@
 #pragma once
 
 #include "cuda/kernels/sm90/backward_consumer.cuh"
+#include "cuda/kernels/sm90/backward_pair.cuh"
 #include "cuda/kernels/sm90/backward_producer.cuh"
 
 namespace tilewise::kernels::sm90 {
+
+template <BackwardConfig C, class Variant, class Shared, int kGroup>
+TILEWISE_INLINE void consume(const BackwardParameters& parameters, Shared shared, int warp) {
+  if constexpr (C.is_paired) {
+    PairedConsumer<C, Variant, Shared, kGroup == 0>(parameters, shared, warp).run();
+  } else {
+    BackwardConsumer<C, Variant, Shared, C.dq_columns(kGroup)>(parameters, shared, warp).run();
+  }
+}
 
 template <BackwardConfig C, class Variant>
 TILEWISE_INLINE void backward(const BackwardParameters& parameters) {
@@ -25,7 +35,14 @@ TILEWISE_INLINE void backward(const BackwardParameters& parameters) {
 
   specialise_warps<C.kWarpgroups, C.granule == tile::kByTma ? 24 : 40>(
       [&](int warp) { BackwardProducer<C, Shared>(parameters, shared).run(warp); },
-      [&](int warp) { BackwardConsumer<C, Variant, Shared>(parameters, shared, warp).run(); });
+      [&](int warp) {
+        constexpr bool kAreAlike = !C.is_paired && C.dq_columns(0) == C.dq_columns(1);
+        if (kAreAlike || warp < 4) {
+          consume<C, Variant, Shared, 0>(parameters, shared, warp);
+        } else if constexpr (!kAreAlike) {
+          consume<C, Variant, Shared, 1>(parameters, shared, warp);
+        }
+      });
 }
 
 }  // namespace tilewise::kernels::sm90

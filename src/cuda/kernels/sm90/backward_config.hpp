@@ -8,23 +8,51 @@ namespace tilewise::kernels::sm90 {
 struct BackwardConfig : BackwardShape {
   static constexpr int kWarpgroups = 2;
   static constexpr int kWarps = 4 * kWarpgroups;
-  static constexpr int kRows = kWarpgroups * tile::kWarpgroupRows;
 
   int row_stages = 1;
   int row_value_stages = 1;
   int column_stages = 2;
   int column_value_stages = 1;
+  int held_columns = 0;    // of the rows and of their values, which stay in registers
+  bool is_paired = false;  // the warpgroups have the same keys: one sums dV, and the other dK
 
   [[nodiscard]] TILEWISE_INLINE static constexpr int threads() { return 128 * (kWarpgroups + 1); }
-  [[nodiscard]] TILEWISE_INLINE static constexpr int tile_rows() { return kRows; }
+  [[nodiscard]] TILEWISE_INLINE constexpr int row_tiles() const {
+    return is_paired ? 1 : kWarpgroups;
+  }
+  [[nodiscard]] TILEWISE_INLINE constexpr int tile_rows() const {
+    return row_tiles() * tile::kWarpgroupRows;
+  }
   [[nodiscard]] TILEWISE_INLINE constexpr int score_columns() const { return tile_columns; }
 
+  // A tile's dQ is cut in two across its queries, if there are 128, or else after a panel.
+  [[nodiscard]] TILEWISE_INLINE constexpr bool cuts_queries() const {
+    return tile_columns == 2 * tile::kWarpgroupRows;
+  }
+  [[nodiscard]] TILEWISE_INLINE constexpr int dq_columns(int group) const {
+    const int left = head_dim - (cuts_queries() ? 0 : group * tile::kPanelColumns);
+    return adds_dq ? core::lesser(left, tile::kPanelColumns) : 0;
+  }
+
+  [[nodiscard]] TILEWISE_INLINE constexpr BackwardConfig summing_only(bool dv) const {
+    BackwardConfig half = *this;
+    half.writes_dv = dv;
+    half.writes_rows = !dv;
+    return half;
+  }
+
+  // What the warpgroups hand each other: a pair's weights, or dS on its way to dQ.
+  [[nodiscard]] TILEWISE_INLINE constexpr int exchange_bytes() const {
+    return is_paired ? tile_rows() * tile_columns * kFloatBytes
+           : adds_dq ? tile::tile_bytes(tile_rows(), tile_columns)
+                     : 0;
+  }
+
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_bytes() const {
-    return row_stages * tile::tile_bytes(kRows, head_dim) +
-           (differentiates ? row_value_stages * tile::tile_bytes(kRows, value_dim) : 0) +
+    return row_stages * tile::tile_bytes(tile_rows(), head_dim) +
+           (differentiates ? row_value_stages * tile::tile_bytes(tile_rows(), value_dim) : 0) +
            column_stages * tile::tile_bytes(tile_columns, head_dim) +
-           column_value_stages * tile::tile_bytes(tile_columns, value_dim) +
-           (adds_dq ? tile::tile_bytes(kRows, tile_columns) : 0);
+           column_value_stages * tile::tile_bytes(tile_columns, value_dim) + exchange_bytes();
   }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int small_bytes() const {

@@ -8,7 +8,7 @@
 
 namespace tilewise::kernels::sm90 {
 
-template <BackwardConfig C, class Variant, class Shared>
+template <BackwardConfig C, class Variant, class Shared, int kDqColumns>
 class BackwardConsumer {
  public:
   TILEWISE_INLINE BackwardConsumer(const BackwardParameters& parameters, Shared shared, int warp)
@@ -29,8 +29,12 @@ class BackwardConsumer {
       row_gradient_.clear();
       dv_.clear();
       rows_.wait_until_filled();
+      held_rows_.load(rows());
+      held_rows_.pin();
       if constexpr (C.differentiates) {
         row_values_.wait_until_filled();
+        held_row_values_.load(row_values());
+        held_row_values_.pin();
         row_values_.release_if(walk_.tiles.size() == 0);
       }
       const int heads = C.key_major ? parameters_.schedule.head_step : 1;
@@ -43,6 +47,8 @@ class BackwardConsumer {
         }
         scores_.end_head();
       }
+      held_rows_.keep_until_here();
+      held_row_values_.keep_until_here();
       rows_.release();
       if constexpr (C.adds_dq) {
         tile::reclaim_slice();
@@ -93,11 +99,10 @@ class BackwardConsumer {
                                              shared_.operands(warp_), visit.is_masked()};
     // Asked first: a load from shared memory waits for the products that are reading it.
     const bool has_huge = scores_.has_huge(place);
-    tile::start_product_transposed(weights, shared_.rows(rows_.stage())[group_], columns());
+    tile::start_product_transposed(weights, held_rows_, rows(), columns());
     column_values_.wait_until_filled();
     if constexpr (C.differentiates) {
-      tile::start_product_transposed(gradients, shared_.row_values(row_values_.stage())[group_],
-                                     column_values());
+      tile::start_product_transposed(gradients, held_row_values_, row_values(), column_values());
     }
     tile::await<C.differentiates ? 1 : 0>(weights);
     scores_.transform(problem_, place, weights);
@@ -135,7 +140,7 @@ class BackwardConsumer {
     if constexpr (C.writes_dv) {
       start_dv(weights);
     }
-    tile::Accumulator<tile::kPanelColumns> dq;
+    tile::Accumulator<kDqColumns> dq;
     if constexpr (C.adds_dq) {
       start_dq(dq);
     }
@@ -172,15 +177,18 @@ class BackwardConsumer {
     exchange_.filled().arrive_as_warp();
   }
 
-  // Each warpgroup takes a 64 x 64 half of the tile's dQ, cut across whichever side is 128 long.
-  TILEWISE_INLINE void start_dq(tile::Accumulator<tile::kPanelColumns>& dq) {
-    constexpr bool kCutsQueries = C.tile_columns == 2 * tile::kPanelColumns;
+  TILEWISE_INLINE void start_dq(tile::Accumulator<kDqColumns>& dq) {
+    constexpr bool kCutsQueries = C.cuts_queries();
     exchange_.wait_until_filled();
     tile::start_product_of_panels<C.kWarpgroups>(dq, shared_.gradients(), kCutsQueries ? group_ : 0,
                                                  shared_.rows(rows_.stage()),
                                                  kCutsQueries ? 0 : group_);
   }
 
+  TILEWISE_INLINE const auto& rows() const { return shared_.rows(rows_.stage())[group_]; }
+  TILEWISE_INLINE const auto& row_values() const {
+    return shared_.row_values(row_values_.stage())[group_];
+  }
   TILEWISE_INLINE const auto& columns() const { return shared_.columns(columns_.stage()); }
   TILEWISE_INLINE const auto& column_values() const {
     return shared_.column_values(column_values_.stage());
@@ -200,6 +208,8 @@ class BackwardConsumer {
   core::TileWalk walk_;
   core::i64 first_query_tile_ = 0;
   Gradients scores_;
+  tile::RegisterTile<C.type, core::lesser(C.held_columns, C.head_dim)> held_rows_;
+  tile::RegisterTile<C.type, core::lesser(C.held_columns, C.value_dim)> held_row_values_;
   tile::Accumulator<C.writes_rows ? C.head_dim : 0> row_gradient_;
   tile::Accumulator<C.writes_dv ? C.value_dim : 0> dv_;
 };

@@ -38,16 +38,17 @@ class BackwardProducer {
       for (core::u32 turn = 0; turn < turns; ++turn) {
         Work work;
         if constexpr (C.adds_dq) {
-          work.slot = static_cast<int>(schedule.tile_number<Side::Keys>(rank));
+          const core::u32 item = item_at<C.listed>(parameters_.lists, rank);
+          work.slot = static_cast<int>(schedule.tile_number<Side::Keys>(item));
         }
-        if (!find_work<C.listed, C.side()>(parameters_, problem_, rank, turn, C.kRows,
+        if (!find_work<C.listed, C.side()>(parameters_, problem_, rank, turn, C.tile_rows(),
                                            C.tile_columns, work)) {
           flag_as_added(work.slot);
         } else {
           const Work& announced = queue.slots[slots.stage()];
           announce(queue, slots, work);
           __syncwarp();
-          if (C.key_major && !C.listed && parameters_.relay.is_on()) {
+          if (C.key_major && parameters_.relay.is_on()) {
             wait_until_prepared(announced);
           }
           load_columns(announced, stages);
@@ -80,11 +81,17 @@ class BackwardProducer {
   }
 
   TILEWISE_INLINE void wait_until_prepared(const Work& work) const {
-    const core::u32* flags = parameters_.relay.prepared + work.walk.tiles.begin +
+    // A list's tiles are among those of the band.
+    const core::Range tiles =
+        C.listed ? parameters_.schedule
+                       .walk<Side::Keys>(problem_.band, work, C.tile_rows(), C.tile_columns)
+                       .tiles
+                 : work.walk.tiles;
+    const core::u32* flags = parameters_.relay.prepared + tiles.begin +
                              parameters_.tiles.first_of(problem_, work, work.head);
 #pragma unroll 1
     for (int member = 0; member < parameters_.schedule.head_step; ++member) {
-      ptx::wait_for_flags(flags, work.walk.tiles.size(), Relay::kRaised);
+      ptx::wait_for_flags(flags, tiles.size(), Relay::kRaised);
       flags += parameters_.tiles.per_strip;
     }
     ptx::acquire_flags();
@@ -145,7 +152,7 @@ class BackwardProducer {
       if constexpr (C.granule == tile::kByTma) {
         // A buffer may be free only just before it is needed, so bring its rows near early.
 #pragma unroll 1
-        for (int group = 0; group < C.kWarpgroups; ++group) {
+        for (int group = 0; group < C.row_tiles(); ++group) {
           tile::prefetch_with_tma(*shared_.rows(0), &parameters_.row_map, rows,
                                   row_span(work, group));
           if constexpr (C.differentiates) {
@@ -169,7 +176,7 @@ class BackwardProducer {
                                       int columns) {
     stages.wait_until_empty();
 #pragma unroll 1
-    for (int group = 0; group < C.kWarpgroups; ++group) {
+    for (int group = 0; group < C.row_tiles(); ++group) {
       tile::load_rows<C.granule>(tiles[group], &map, tensor, row_span(work, group), columns,
                                  stages.filled());
     }

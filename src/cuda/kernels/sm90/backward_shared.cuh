@@ -28,8 +28,8 @@ class BackwardShared {
 
     TILEWISE_INLINE void init() {
       work.barriers.init(C.kWarps + 2 + int{C.adds_dq});
-      rows.init(C.kWarps, C.kWarpgroups);
-      row_values.init(C.kWarps, C.kWarpgroups);
+      rows.init(4 * C.row_tiles(), C.row_tiles());
+      row_values.init(4 * C.row_tiles(), C.row_tiles());
       columns.init(C.kWarps);
       column_values.init(C.kWarps);
       gradients.init(C.kWarps, C.kWarps);
@@ -38,12 +38,15 @@ class BackwardShared {
 
   TILEWISE_INLINE explicit BackwardShared(core::u8* memory) : memory_(memory) {}
 
-  // One tile for each warpgroup.
-  TILEWISE_INLINE RowTile* rows(int stage) const { return at<RowTile>(0) + stage * C.kWarpgroups; }
+  // Each is the first of `row_tiles`.
+  TILEWISE_INLINE RowTile* rows(int stage) const { return at<RowTile>(0) + stage * C.row_tiles(); }
   TILEWISE_INLINE RowValueTile* row_values(int stage) const {
-    return at<RowValueTile>(kRowValues) + stage * C.kWarpgroups;
+    return at<RowValueTile>(kRowValues) + stage * C.row_tiles();
   }
-  TILEWISE_INLINE GradientTile* gradients() const { return at<GradientTile>(kGradients); }
+  TILEWISE_INLINE GradientTile* gradients() const { return at<GradientTile>(kExchange); }
+  TILEWISE_INLINE float* weights(int warp) const {
+    return at<float>(kExchange) + warp * tile::kWarpRows * C.tile_columns;
+  }
 
   TILEWISE_INLINE ColumnTile& columns(int stage) const { return at<ColumnTile>(kColumns)[stage]; }
   TILEWISE_INLINE ColumnValueTile& column_values(int stage) const {
@@ -62,14 +65,13 @@ class BackwardShared {
   TILEWISE_INLINE Bookkeeping& books() const { return *at<Bookkeeping>(kBooks); }
 
  private:
-  static constexpr int kRowValues = C.row_stages * C.kWarpgroups * sizeof(RowTile);
+  static constexpr int kRowValues = C.row_stages * C.row_tiles() * sizeof(RowTile);
   static constexpr int kColumns =
       kRowValues +
-      (C.differentiates ? C.row_value_stages * C.kWarpgroups * sizeof(RowValueTile) : 0);
+      (C.differentiates ? C.row_value_stages * C.row_tiles() * sizeof(RowValueTile) : 0);
   static constexpr int kColumnValues = kColumns + C.column_stages * sizeof(ColumnTile);
-  static constexpr int kGradients = kColumnValues + C.column_value_stages * sizeof(ColumnValueTile);
-  static constexpr int kScratch =
-      kGradients + (C.adds_dq ? C.kWarpgroups * sizeof(GradientTile) : 0);
+  static constexpr int kExchange = kColumnValues + C.column_value_stages * sizeof(ColumnValueTile);
+  static constexpr int kScratch = kExchange + C.exchange_bytes();
   static constexpr int kOperands = kScratch + C.kWarps * C.scratch_bytes();
   static constexpr int kArrays = kOperands + C.kWarps * kOperandBytes;
   static constexpr int kBooks = kArrays + C.small_bytes() - kBookkeepingBytes;

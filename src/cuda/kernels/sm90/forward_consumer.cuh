@@ -49,6 +49,9 @@ class ForwardConsumer {
           output_.scale_rows(shrink);
         }
       }
+      if constexpr (C.q_in_registers) {
+        q_registers_.keep_until_here();
+      }
       const tile::LazySoftmax finished = softmax_;
       auto next_slot = slots_;
       next_slot.advance();
@@ -78,6 +81,8 @@ class ForwardConsumer {
                                                               : 0;
   // An item's first tile spends that time on its maxima.
   static constexpr int kFirstEarly = Variant::kDropsWeights ? kScores : 0;
+  // Three warpgroups have too few registers for what only the tiles at an edge need.
+  static constexpr bool kKeepsVisible = C.warpgroups < 3 || C.takes_shares;
   static constexpr bool kScalesFirst = C.scales_first || Variant::kTransformsScores;
 
   template <int kEarly>
@@ -143,6 +148,9 @@ class ForwardConsumer {
       fetch_operands();
     }
     if (visit.is_partial(walk_)) {
+      if constexpr (!kKeepsVisible) {
+        find_visible(rows_of(*work_));
+      }
       tile::hide_outside(scores, visible_, first_key);
     }
     if (visit.is_mixed()) {
@@ -152,6 +160,11 @@ class ForwardConsumer {
     softmax_.exponentiate<0, kEarly>(scores, scale());
     variant_.drop(problem_.features, scores, first_key);
     return shrinks;
+  }
+
+  TILEWISE_INLINE void find_visible(const tile::ThreadRows& rows) {
+    visible_[0] = problem_.band.keys(rows.sequence, rows.index[0]);
+    visible_[1] = problem_.band.keys(rows.sequence, rows.index[1]);
   }
 
   TILEWISE_INLINE void fetch_operands() {
@@ -176,8 +189,9 @@ class ForwardConsumer {
     if (C.takes_shares && Variant::kHasParts && work.first_place >= 0) {
       align_with_members(problem_, work.first_place, rows);
     }
-    visible_[0] = problem_.band.keys(rows.sequence, rows.index[0]);
-    visible_[1] = problem_.band.keys(rows.sequence, rows.index[1]);
+    if constexpr (kKeepsVisible) {
+      find_visible(rows);
+    }
     variant_.begin(problem_, rows);
     fetch_operands();
 

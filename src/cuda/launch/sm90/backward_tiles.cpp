@@ -1,5 +1,7 @@
 #include "cuda/launch/backward_tiles.hpp"
 
+#include <algorithm>
+
 namespace tilewise::cuda::sm90 {
 namespace {
 
@@ -41,6 +43,36 @@ BackwardKernel with_stages(Choice kernel) {
   return BackwardKernel(std::move(kernel));
 }
 
+bool is_plain(const Choice& kernel) { return kernel.parts.empty() && !kernel.config.listed; }
+
+// A producer that gathers keeps more registers for itself.
+int registers_left(const BackwardConfig& config, const PassRequest& request, int summed_columns) {
+  return kTileRegisters - (config.granule == tile::kByTma ? 0 : 8) -
+         request.registers(true, config.tile_columns, summed_columns);
+}
+
+// A product with 64 columns takes all of shared memory's bandwidth, so the registers that are left
+// hold what they can of K and V. A column takes a quarter of a register.
+void hold_rows(Choice& kernel, const PassRequest& request) {
+  BackwardConfig& config = kernel.config;
+  if (is_plain(kernel) && config.key_major && config.differentiates && config.tile_columns == 64) {
+    const int for_more_stages = config.adds_dq ? 0 : 8;
+    const int left = registers_left(config, request, config.summed_columns()) - for_more_stages;
+    config.held_columns = std::clamp(left / 8 * 16, 0, 64);
+  }
+}
+
+Choice paired(Choice kernel, const PassRequest& request) {
+  BackwardConfig& config = kernel.config;
+  config.is_paired = true;
+  config.column_value_stages = 2;
+  // Each warpgroup holds only one of K and V, and has less to keep track of.
+  const int left = registers_left(config, request, std::max(config.head_dim, config.value_dim)) +
+                   (config.writes_shares ? 12 : 16);
+  config.held_columns = left / 4 * 16;
+  return kernel;
+}
+
 Choice only_dv(Choice kernel) {
   kernel.config.differentiates = kernel.config.writes_rows = false;
   kernel.config.writes_dv = true;
@@ -61,7 +93,13 @@ std::vector<BackwardKernel> fit_pass(const PassRequest& request) {
     if (config.head_dim > 128 || !fits(kernel, request)) {
       return {};
     }
+    hold_rows(kernel, request);
     return {with_stages(kernel)};
+  }
+  config.tile_columns = 64;
+  if (is_plain(kernel) && config.writes_rows && config.writes_dv &&
+      request.forced.flag("paired", !fits(kernel, request))) {
+    return {BackwardKernel(paired(kernel, request))};
   }
   config.tile_columns = 32;
   const bool takes_two = config.writes_rows && config.writes_dv && !fits(kernel, request);
@@ -70,6 +108,7 @@ std::vector<BackwardKernel> fit_pass(const PassRequest& request) {
   if (takes_two) {
     return {with_stages(kernel), with_stages(only_dv(kernel))};
   }
+  hold_rows(kernel, request);
   return {with_stages(kernel)};
 }
 

@@ -1,0 +1,45 @@
+"""Each of Hopper's tilings that only some head dimensions or lengths take."""
+
+import pytest
+import torch
+
+import paths
+from inputs import Maker, check_attention
+from training import check_gradients, named, random_d_out
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+
+
+@pytest.fixture
+def gpu():
+    return Maker("cuda", torch.bfloat16)
+
+
+@pytest.mark.parametrize("force", ["warpgroups=3", "warpgroups=3,pack=1", "tile_keys=64"])
+@pytest.mark.parametrize("dim", [72, 96, 112, 128])
+def test_forward(gpu, dim, force):
+    tensors = gpu.qkv(500, 611, batch=7, heads=8, kv_heads=4, dim=dim)
+    with paths.Path("cuda", force).forced():
+        check_attention(*tensors)
+        check_attention(*tensors, causal=True)
+
+
+# Two multiprocessors are left to a pass that adds up dQ, so each takes several items.
+@pytest.mark.parametrize("force", ["group_parts=1,spare=130", "group_parts=2,fused=0"])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"),
+    [(40, 40), (72, 72), (96, 96), (104, 128), (160, 160), (192, 128), (128, 256), (256, 256)],
+)
+def test_backward(gpu, dim, value_dim, force):
+    tensors = gpu.qkv(301, 333, batch=2, heads=4, kv_heads=2, dim=dim, value_dim=value_dim)
+    for options in ({}, {"causal": True, "key_lengths": gpu.integers([333, 150])}):
+        arguments = named(tensors, **options)
+        with paths.Path("cuda", force).forced():
+            check_gradients(arguments, random_d_out(gpu, arguments))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dim", [80, 192])
+def test_backward_with_more_items_than_multiprocessors(gpu, dim):
+    arguments = named(gpu.qkv(200, 260, batch=6, heads=8, dim=dim), window=(70, 0))
+    check_gradients(arguments, random_d_out(gpu, arguments))
