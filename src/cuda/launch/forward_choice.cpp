@@ -119,8 +119,8 @@ ForwardChoice choose_forward(const core::AttentionProblem& problem, const Hardwa
   ForwardRequest request = request_for(problem, hardware, forced, duties);
   const int pack = request.pack;
   if (hardware.takes_hopper_schedule(problem)) {
-    return schedule_kernel(sm90::fit_forward(std::move(request)), hardware.multiprocessors, pack,
-                           problem, hardware, forced);
+    return schedule_kernel(sm90::fit_forward(request), hardware.multiprocessors, pack, problem,
+                           hardware, forced);
   }
   auto kernel = sm80::fit_forward(std::move(request));
   const int resident_blocks = sm80::resident_blocks(kernel, hardware);

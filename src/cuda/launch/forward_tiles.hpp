@@ -22,7 +22,7 @@ int resident_blocks(const KernelChoice<kernels::sm80::ForwardConfig>& kernel,
 }  // namespace sm80
 
 namespace sm90 {
-KernelChoice<kernels::sm90::ForwardConfig> fit_forward(ForwardRequest request);
+KernelChoice<kernels::sm90::ForwardConfig> fit_forward(const ForwardRequest& request);
 }  // namespace sm90
 
 }  // namespace tilewise::cuda

@@ -1,6 +1,7 @@
 #include "cuda/launch/forward_tiles.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <string_view>
 
@@ -36,25 +37,48 @@ bool only_masks_by_position(const Choice& kernel) {
   });
 }
 
-// Narrow heads and FP8 spend as long on exp2 as on products, and a third warpgroup hides more of
-// it. That is worth a tenth or a fifth more scores, which its taller tiles waste at the edges and
-// the diagonal.
-int choose_warpgroups(const Choice& kernel, const core::AttentionProblem& problem, int pack) {
+// How much faster a third warpgroup makes a score, by hiding more of exp2; 0 if it has no room.
+double worth_of_third(const ForwardConfig& config) {
+  const int width = std::max(config.head_dim, config.value_dim);
+  if (config.is_float8()) {
+    return width <= 128 && !config.paged ? 1.1 : 0;
+  }
+  return width <= 64 ? 1.24 : width <= 96 ? 1.13 : width <= 128 && !config.packs_heads ? 1.07 : 0;
+}
+
+// Counted in scores. Tall or wide tiles waste some at the edges and the diagonal, and few items
+// leave multiprocessors idle. The constants are fitted to an H100, on other shapes than `bench`'s.
+double time_of(const ForwardConfig& config, const ForwardRequest& request) {
+  constexpr int kSamples = 8;
+  const core::AttentionProblem& problem = request.problem;
   const Extent extent = typical_extent(problem.batch);
-  const i64 rows = extent.queries * pack;
-  const i64 span = std::min<i64>(problem.band.left, extent.keys) +
-                   std::min<i64>(problem.band.right, extent.keys);
-  const auto scores = [&](i64 tile_rows) {
-    const i64 edges =
-        std::min(problem.band.left, problem.band.right) < extent.keys ? 2 * tile_rows / pack : 0;
-    return static_cast<double>(core::round_up(rows, tile_rows)) *
-           static_cast<double>(std::min(span, extent.keys) + edges);
+  const core::Sequence sequence = {0, static_cast<int>(extent.queries), 0,
+                                   static_cast<int>(extent.keys)};
+  const bool has_third = config.warpgroups == 3;
+  const int keys_for_a_step = 1700 / std::min(config.head_dim, 160);
+  const int keys_for_an_item = has_third && config.packs_heads ? 530 : 430;
+  const auto time_of_item = [&](i64 tile) {
+    const i64 first = tile * config.tile_rows();
+    const i64 last = std::min(first + config.tile_rows(), request.rows) - 1;
+    const core::Range queries = {static_cast<int>(first / request.pack),
+                                 static_cast<int>(last / request.pack) + 1};
+    const double steps =
+        core::walk_keys(problem.band, sequence, queries, config.tile_columns).tiles.size();
+    return (steps * (config.tile_columns + keys_for_a_step) + keys_for_an_item) *
+           config.tile_rows() / (has_third ? worth_of_third(config) : 1);
   };
-  const ForwardConfig& config = kernel.config;
-  const bool is_light_float8 =
-      config.is_float8() && !config.paged && std::max(config.head_dim, config.value_dim) <= 128;
-  const double worth = is_narrow(config) ? 1.2 : is_light_float8 ? 1.1 : 0;
-  return is_plain(kernel) && !config.listed && scores(192) < worth * scores(128) ? 3 : 2;
+
+  const i64 tiles = core::ceil_div<i64>(request.rows, config.tile_rows());
+  const i64 samples = std::min<i64>(tiles, kSamples);
+  double usual = 0;
+  for (i64 sample = 0; sample < samples; ++sample) {
+    usual += time_of_item((2 * sample + 1) * tiles / (2 * samples)) / static_cast<double>(samples);
+  }
+  const double rounds = static_cast<double>(tiles) * problem.batch.sequences * problem.heads /
+                        request.pack / request.hardware.multiprocessors;
+  const double longest = time_of_item(tiles - 1);
+  return is_uneven(problem) ? std::max(usual * rounds + longest / 3, longest)
+                            : usual * std::ceil(rounds);
 }
 
 // The most keys whose scores and weights fit in registers beside the output.
@@ -64,13 +88,16 @@ int widest_tile(const Choice& kernel) {
     return 64;
   }
   if (config.warpgroups == 3) {
-    return config.value_dim <= 64 ? 128 : 64;
+    return config.value_dim <= 64   ? 128
+           : config.value_dim <= 80 ? 112
+           : config.value_dim <= 96 ? 96
+                                    : 80;
   }
   return config.value_dim <= 128 ? 128 : config.value_dim <= 192 ? 96 : 80;
 }
 
-void choose_tiles(Choice& kernel, int warpgroups, const core::AttentionProblem& problem,
-                  const problem::Overrides& forced) {
+void choose_tiles(Choice& kernel, int warpgroups, int most_keys,
+                  const core::AttentionProblem& problem, const problem::Overrides& forced) {
   ForwardConfig& config = kernel.config;
   const int most_warpgroups = config.value_dim <= 128 && config.head_dim <= 192 ? 3 : 2;
   if (!config.takes_shares) {
@@ -78,8 +105,8 @@ void choose_tiles(Choice& kernel, int warpgroups, const core::AttentionProblem& 
   }
   // A row's bits depend on where its keys are cut, so that must not depend on the number of rows.
   config.warpgroups = problem.batch_invariant ? std::max(warpgroups, 2) : warpgroups;
-  config.tile_columns =
-      std::clamp(forced.find("tile_keys").value_or(widest_tile(kernel)) / 16 * 16, 16, 256);
+  const int keys = std::min(widest_tile(kernel), most_keys);
+  config.tile_columns = std::clamp(forced.find("tile_keys").value_or(keys) / 16 * 16, 16, 256);
   config.stages = 2;
   while (!fits(kernel)) {
     config.tile_columns -= 16;
@@ -95,7 +122,7 @@ void choose_tiles(Choice& kernel, int warpgroups, const core::AttentionProblem& 
   // Q in registers saves power, which is what limits wide heads.
   const int registers = config.value_dim / 2 + config.tile_columns * 3 / 4 + config.head_dim / 4;
   const int bookkeeping = config.packs_heads && config.listed ? 8 : 0;
-  config.q_in_registers = config.warpgroups < 3 && !is_narrow(config) &&
+  config.q_in_registers = config.warpgroups < 3 && !is_narrow(config) && config.head_dim <= 160 &&
                           registers + bookkeeping <= 192 && only_masks_by_position(kernel);
   const bool turns_pay = config.warpgroups == 3 || !is_narrow(config);
   config.takes_turns = config.warpgroups > 1 && turns_pay;
@@ -128,6 +155,39 @@ void choose_float8_tiles(Choice& kernel, int warpgroups, const core::AttentionPr
   config.takes_turns = warpgroups == 2;
 }
 
+Choice fastest_tiling(const ForwardRequest& request) {
+  const core::AttentionProblem& problem = request.problem;
+  const auto tiled = [&](int warpgroups, int most_keys = 128) {
+    Choice kernel = {{request.shape}, request.parts};
+    if (kernel.config.is_float8()) {
+      choose_float8_tiles(kernel, warpgroups, problem, request.forced);
+    } else {
+      choose_tiles(kernel, warpgroups, most_keys, problem, request.forced);
+    }
+    return kernel;
+  };
+  Choice best = tiled(request.rows <= tile::kWarpgroupRows ? 1 : 2);
+  const ForwardConfig usual = best.config;
+  if (usual.warpgroups != 2 || usual.takes_shares || usual.listed || !is_plain(best)) {
+    return best;
+  }
+  const auto consider = [&](Choice other) {
+    if (time_of(other.config, request) < time_of(best.config, request)) {
+      best = std::move(other);
+    }
+  };
+  // Another width of tile changes a row's bits, and pays only on lengths that are known here.
+  const bool width_is_free = !usual.is_float8() && !usual.paged && !problem.batch_invariant &&
+                             !hides_lengths(problem.batch);
+  if (width_is_free) {
+    consider(tiled(2, 64));
+  }
+  if (worth_of_third(usual) > 0 && (width_is_free || is_narrow(usual) || usual.is_float8())) {
+    consider(tiled(3));
+  }
+  return best;
+}
+
 // TMA copies pieces of whole swizzle patterns, eight rows each, that never leave a page.
 void choose_page_loader(ForwardConfig& config, const core::AttentionProblem& problem,
                         bool gathers) {
@@ -144,16 +204,10 @@ void choose_page_loader(ForwardConfig& config, const core::AttentionProblem& pro
 
 }  // namespace
 
-Choice fit_forward(ForwardRequest request) {
+Choice fit_forward(const ForwardRequest& request) {
   const core::AttentionProblem& problem = request.problem;
-  Choice kernel = {{request.shape}, std::move(request.parts)};
+  Choice kernel = fastest_tiling(request);
   ForwardConfig& config = kernel.config;
-  const int warpgroups = request.rows <= tile::kWarpgroupRows ? 1
-                         : config.takes_shares                ? 2
-                                               : choose_warpgroups(kernel, problem, request.pack);
-  (config.is_float8() ? choose_float8_tiles : choose_tiles)(kernel, warpgroups, problem,
-                                                            request.forced);
-
   const bool gathers = request.forced.flag("gather", false);
   config.q_granule = granule_for({{problem.q, problem.batch.q_rows, problem.head_dim}},
                                  gathers || config.packs_heads || problem.shared_prefixes.given());
