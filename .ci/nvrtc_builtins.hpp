@@ -35,7 +35,7 @@ extern const uint3 threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 void __syncwarp(unsigned lanes = ~0U);
 void __threadfence();
-void __trap();
+int __reduce_min_sync(unsigned mask, int value);
 int __any_sync(unsigned lanes, int condition);
 int __all_sync(unsigned lanes, int condition);
 unsigned __ballot_sync(unsigned lanes, int condition);
@@ -68,6 +68,7 @@ unsigned __umulhi(unsigned a, unsigned b);
 unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift);
 
 float __uint_as_float(unsigned bits);
+float __int_as_float(int bits);
 void __nanosleep(unsigned nanoseconds);
 int __float_as_int(float value);
 unsigned __float_as_uint(float value);

@@ -74,6 +74,7 @@ void bind_explanation(nb::module_& module) {
       .def_ro("columns", &TileAccount::columns)
       .def_ro("rows_are_keys", &TileAccount::rows_are_keys)
       .def_ro("packed_heads", &TileAccount::packed_heads)
+      .def_ro("rows_left_out", &TileAccount::rows_left_out)
       .def_ro("full", &TileAccount::full)
       .def_ro("masked", &TileAccount::masked)
       .def_ro("skipped", &TileAccount::skipped)

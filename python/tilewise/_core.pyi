@@ -166,6 +166,7 @@ class TileAccount:
     columns: Final[int]
     rows_are_keys: Final[bool]
     packed_heads: Final[int]
+    rows_left_out: Final[int]
     full: Final[int]
     masked: Final[int]
     skipped: Final[int]

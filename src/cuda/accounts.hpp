@@ -16,7 +16,8 @@ struct TileAccount {
   int rows = 0;  // 0 for a kernel that has none
   int columns = 0;
   bool rows_are_keys = false;
-  int packed_heads = 1;  // that share a tile's rows
+  int packed_heads = 1;   // that share a tile's rows
+  int rows_left_out = 0;  // of the first tile, so that the last is nearly full
   core::i64 full = 0;
   core::i64 masked = 0;  // at the edge of the band or of the sequence
   core::i64 skipped = 0;

@@ -25,15 +25,20 @@ def visible(lengths, window):
 
 def tiles_with_a_visible_pair(pairs, tiles):
     rows = pairs.T if tiles.rows_are_keys else pairs.repeat(tiles.packed_heads, axis=0)
-    padded = np.pad(rows, [(0, -len(rows) % tiles.rows), (0, -rows.shape[1] % tiles.columns)])
+    before = tiles.rows_left_out
+    padded = np.pad(
+        rows, [(before, -(before + len(rows)) % tiles.rows), (0, -rows.shape[1] % tiles.columns)]
+    )
     return padded.reshape(tiles.down, tiles.rows, tiles.across, tiles.columns).any(axis=(1, 3))
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90"])
 @pytest.mark.parametrize("window", [UNBOUNDED, (None, 0), (300, 0), (70, 500)])
 @pytest.mark.parametrize("lengths", [(1000, 1000), (40, 2500), (1500, 700), (16500, 100)])
-def test_it_counts_just_the_tiles_that_hold_a_visible_pair(arch, lengths, window):
-    found = explain(lengths, "backward", "deterministic", arch=arch, window=window)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_it_counts_just_the_tiles_that_hold_a_visible_pair(monkeypatch, arch, lengths, window, dim):
+    monkeypatch.setenv("TILEWISE_FORCE", "fused=0")
+    found = explain(lengths, "backward", arch=arch, dim=dim, window=window)
     pairs = visible(lengths, window)
     assert found.visible_pairs == 3 * 6 * pairs.sum()
     kernels = [kernel for kernel in (*found.forward, *found.backward) if kernel.tiles.rows]

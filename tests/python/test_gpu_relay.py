@@ -49,7 +49,10 @@ def mostly_unlisted(gpu):
 
 
 # With one spare multiprocessor the pass waits to be prepared for; with most, finishing waits.
-@pytest.mark.parametrize("force", ["", "spare=1", "spare=120", "spare=9,group_parts=2"])
+@pytest.mark.parametrize(
+    "force",
+    ["", "spare=1", "spare=1,ordered=0", "spare=120,ordered=0", "spare=9,group_parts=2,ordered=0"],
+)
 @pytest.mark.parametrize("problem", [dense, grouped, padded, packed, wide, sparse, mostly_unlisted])
 def test_a_relay_changes_no_result(problem, force):
     gpu = Maker("cuda", torch.bfloat16)

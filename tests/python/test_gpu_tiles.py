@@ -24,8 +24,25 @@ def test_forward(gpu, dim, force):
         check_attention(*tensors, causal=True)
 
 
+# The first, the last or a middle item of a block may have no rows for one or two warpgroups.
+@pytest.mark.parametrize("queries", [65, 193, 300, 1024])
+@pytest.mark.parametrize("force", ["warpgroups=3,pack=0", "warpgroups=3,pack=1"])
+def test_warpgroups_without_rows(gpu, queries, force):
+    tensors = gpu.qkv(queries, 400, batch=9, heads=20, kv_heads=10)
+    with paths.Path("cuda", force).forced():
+        for options in ({}, {"causal": True}, {"window": (100, 0)}):
+            check_attention(*tensors, **options)
+
+
 # Two multiprocessors are left to a pass that adds up dQ, so each takes several items.
-@pytest.mark.parametrize("force", ["group_parts=1,spare=130", "group_parts=2,fused=0"])
+@pytest.mark.parametrize(
+    "force",
+    [
+        "group_parts=1,spare=130,ordered=0",
+        "group_parts=1,ordered=1,blocks=2",
+        "group_parts=2,fused=0",
+    ],
+)
 @pytest.mark.parametrize(
     ("dim", "value_dim"),
     [(40, 40), (72, 72), (96, 96), (104, 128), (160, 160), (192, 128), (128, 256), (256, 256)],

@@ -34,11 +34,13 @@ def listing_of(entry):
 @pytest.mark.parametrize(
     ("dim", "force", "ending"),
     [
-        (128, "", "128x128x2_qreg_turns"),
-        (96, "", "_dq_x64_s2122_held64"),
-        (128, "", "_dq_x64_s2122_held32"),
-        (256, "", "_paired"),
-        (64, "paired=1", "_paired"),  # ptxas loses this one's operand without keep_until_here
+        (128, "", "128x128x2_qreg_turns_staged2"),
+        (96, "", "_dq_x64_s2122_held64_staged"),
+        (128, "", "_dq_x64_s2122_held32_staged"),
+        (128, "", "_dq_x64_s2122_held32_ordered_staged"),
+        (256, "", "_paired_staged1"),
+        # ptxas loses this one's operand without keep_until_here.
+        (64, "paired=1,fused=0", "_paired_staged1"),
     ],
 )
 def test_operands_held_in_registers_survive(tmp_path, monkeypatch, dim, force, ending):

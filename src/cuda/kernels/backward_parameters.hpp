@@ -91,7 +91,7 @@ struct Relay {
 
   // One for each Schedule::tile_number, even if it stands for no rows: offsets may be nonsense.
   core::u32* prepared = nullptr;  // null without a relay
-  core::u32* added = nullptr;     // of tiles of keys
+  core::u32* added = nullptr;     // of tiles of keys; an ordered pass has them without a relay too
   core::u32 spare_blocks = 0;
   core::u32 early_tiles = 0;  // the whole GPU prepares these before the pass starts
   core::u32 key_tiles_per_strip = 0;
@@ -119,16 +119,17 @@ struct QueryTileParameters {
   QueryTiles tiles;
   core::u32* counters = nullptr;  // one for each pass
   Relay relay;
-  core::Strided sink_shares;  // (batch, head, query) in FP32; null unless wanted
+  core::u32 ordered_items = 0;  // of the first pass, if it is ordered
+  core::Strided sink_shares;    // (batch, head, query) in FP32; null unless wanted
 };
 
 struct BackwardParameters {
   TensorMap row_map, row_value_map, column_map, column_value_map;
-  core::BackwardProblem problem;
+  TensorMap row_gradient_map, dv_map, dq_map;  // to store with
+  core::BackwardProblem problem;  // whose `d_features` are where each part's GradientWriter writes
   Schedule schedule;
   core::u32* claimed_items = nullptr;
   QueryTiles tiles;
-  core::Features::Gradients targets;  // where each part's GradientWriter writes
   TileLists lists;
   Relay relay;  // on for the first pass only
 };

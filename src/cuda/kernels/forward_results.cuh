@@ -32,6 +32,38 @@ TILEWISE_INLINE void write_split_row(const ForwardParameters& parameters, const 
   }
 }
 
+template <auto C, int kColumns>
+TILEWISE_INLINE void write_guard_bits(const core::AttentionProblem& problem,
+                                      const tile::ThreadRows& rows, int half,
+                                      tile::Accumulator<kColumns>& output, int first_column) {
+  if constexpr (core::size_of(C.type) == 2 && !C.paged) {
+    if (problem.has_guard_bits) {
+      guard_row(problem, place_of(rows, half))
+          .store<C.type>(output, half, first_column, rows.exists[half] ? problem.value_dim : 0);
+    }
+  }
+}
+
+// For whole rows of one head, which `store()` takes once they are normalised.
+template <auto C, class Variant, int kColumns, class Store>
+TILEWISE_INLINE void write_rows_by(const Store& store, const core::AttentionProblem& problem,
+                                   const tile::ThreadRows& rows,
+                                   const tile::RowStatistics (&statistics)[2],
+                                   const float (&maxima)[2], tile::Accumulator<kColumns>& output) {
+  output.clear_rows({statistics[0].sum == 0, statistics[1].sum == 0});
+  tile::RowStatistics completed[2] = {statistics[0], statistics[1]};
+  output.scale_rows({Variant::complete(problem.features, rows.batch, rows.head[0], completed[0]),
+                     Variant::complete(problem.features, rows.batch, rows.head[1], completed[1])});
+  store();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (rows.exists[half] && ptx::lane() % 4 == 0) {
+      write_statistics(problem, place_of(rows, half), completed[half], &maxima[half]);
+    }
+    write_guard_bits<C>(problem, rows, half, output, 0);
+  }
+}
+
 // `maxima` are given if the statistics were taken against something less.
 template <auto C, class Variant, int kColumns>
 TILEWISE_INLINE void write_rows(const ForwardParameters& parameters, const Work& work,
@@ -51,13 +83,7 @@ TILEWISE_INLINE void write_rows(const ForwardParameters& parameters, const Work&
     } else if (slot == Part::kFinal) {
       write_whole_row<C.out_type, Variant, C.output == OutputPath::Vectors, C.scratch_bytes()>(
           parameters.problem, rows, half, statistics[half], output, scratch, first_column, max);
-      if constexpr (core::size_of(C.type) == 2 && !C.paged) {
-        if (parameters.problem.has_guard_bits) {
-          guard_row(parameters.problem, place_of(rows, half))
-              .store<C.type>(output, half, first_column,
-                             rows.exists[half] ? parameters.problem.value_dim : 0);
-        }
-      }
+      write_guard_bits<C>(parameters.problem, rows, half, output, first_column);
     } else {
       write_partial_row(parameters.partials, parameters.problem.heads,
                         slot - work.first_row / parameters.schedule.pack, rows, half,

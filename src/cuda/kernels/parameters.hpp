@@ -25,7 +25,7 @@ struct SplitResults {
 };
 
 struct ForwardParameters {
-  TensorMap q_map, k_map, v_map;
+  TensorMap q_map, k_map, v_map, out_map;
   core::AttentionProblem problem;
   Schedule schedule;
   core::u32* claimed_items = nullptr;  // starts at 0; null deals the items out in a fixed order
@@ -38,6 +38,10 @@ struct ForwardParameters {
   // The decode kernel of the same call has waited for the inputs, and this one may overlap it.
   bool follows_decode = false;
   const int* idle_teams = nullptr;  // as the decode kernel has decided, if it does
+};
+
+struct CounterParameters {
+  core::u32* counter = nullptr;
 };
 
 // Shared prefixes keep the tensor cores busy, and the rest of a decode step keeps memory busy. So

@@ -107,6 +107,45 @@ TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const
   }
 }
 
+TILEWISE_INLINE core::Range key_tiles_of(const QueryTileParameters& parameters, const Work& work) {
+  return parameters.schedule
+      .walk<Side::Queries>(parameters.problem.forward.band, work, parameters.tiles.rows,
+                           parameters.relay.key_tile_rows)
+      .tiles;
+}
+
+TILEWISE_INLINE void clear_sums(const QueryTileParameters& parameters, i64 tile, int part,
+                                int parts) {
+  const QueryTiles& tiles = parameters.tiles;
+#pragma unroll 1
+  for (int slice = part; slice < tiles.slices; slice += parts) {
+    auto* sums = reinterpret_cast<float4*>(tiles.slice_of(tile, slice)) + ptx::lane();
+    const int columns = parameters.problem.forward.head_dim - tiles.first_column_of(slice);
+#pragma unroll
+    for (int block = 0; block < tile::kPanelColumns / 8; ++block) {
+      if (8 * block < columns) {
+        sums[block * ptx::kWarpThreads] = {};
+      }
+    }
+  }
+}
+
+// An ordered pass writes dQ only in the tiles that it visits.
+template <Element kType>
+TILEWISE_INLINE void clear_dq(const QueryTileParameters& parameters, const Work& work, int part,
+                              int parts) {
+  const int end = min(work.first_row + parameters.tiles.rows, work.rows);
+#pragma unroll 1
+  for (int query = work.first_row + part; query < end; query += parts) {
+#pragma unroll 1
+    for (int column = ptx::lane(); column < parameters.problem.forward.head_dim;
+         column += ptx::kWarpThreads) {
+      *parameters.problem.dq.at<tile::Stored<kType>>(work.batch, work.head,
+                                                     work.sequence.q_start + query, column) = {};
+    }
+  }
+}
+
 // `part` counts the warps that share the tile.
 template <PrepareConfig C>
 TILEWISE_INLINE void prepare_tile(const QueryTileParameters& parameters, core::u32 item, int part) {
@@ -152,16 +191,10 @@ TILEWISE_INLINE void prepare_tile(const QueryTileParameters& parameters, core::u
       dot = member == first + pass ? whole : dot;
     }
   }
-#pragma unroll 1
-  for (int slice = part; slice < tiles.slices; slice += C.warps_per_tile()) {
-    auto* sums = reinterpret_cast<float4*>(tiles.slice_of(tile, slice)) + ptx::lane();
-    const int columns = problem.head_dim - tiles.first_column_of(slice);
-#pragma unroll
-    for (int block = 0; block < tile::kPanelColumns / 8; ++block) {
-      if (8 * block < columns) {
-        sums[block * ptx::kWarpThreads] = {};
-      }
-    }
+  if (parameters.ordered_items == 0) {
+    clear_sums(parameters, tile, part, C.warps_per_tile());
+  } else if (key_tiles_of(parameters, work).size() == 0) {
+    clear_dq<C.type>(parameters, work, part, C.warps_per_tile());
   }
   if (const int own = place_in(member); member < kPasses && own < tiles.rows) {
     describe_query(parameters, work, work.first_row + own, state, dot, tiles.arrays_of(tile) + own);
@@ -194,6 +227,11 @@ TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
     if (blockIdx.x == 0 && threadIdx.x < kMostPasses) {
       parameters.counters[threadIdx.x] = 0;
     }
+#pragma unroll 1
+    for (u32 item = blockIdx.x * C.threads() + threadIdx.x; item < parameters.ordered_items;
+         item += gridDim.x * C.threads()) {
+      parameters.relay.added[item] = 0;
+    }
     // From the last item to the first, so that what the passes need first is still in L2.
     prepare_tile<C>(parameters, gridDim.x - 1 - blockIdx.x, warp);
   }
@@ -204,10 +242,7 @@ TILEWISE_INLINE void wait_for_sums(const QueryTileParameters& parameters, const 
                                    i64 tile) {
   const core::AttentionProblem& problem = parameters.problem.forward;
   const Relay& relay = parameters.relay;
-  const core::Range keys =
-      parameters.schedule
-          .walk<Side::Queries>(problem.band, work, parameters.tiles.rows, relay.key_tile_rows)
-          .tiles;
+  const core::Range keys = key_tiles_of(parameters, work);
   if (threadIdx.x < ptx::kWarpThreads) {
     ptx::wait_for_flags(relay.added + relay.first_added(problem, work) + keys.begin, keys.size(),
                         Relay::kRaised);
@@ -225,7 +260,7 @@ TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
   const core::AttentionProblem& problem = parameters.problem.forward;
   const core::Strided& dq = parameters.problem.dq;
   const QueryTiles& tiles = parameters.tiles;
-  const bool is_relayed = parameters.relay.is_on();
+  const bool is_relayed = parameters.relay.is_on() && parameters.ordered_items == 0;
   const core::u32 from_end = gridDim.x - 1 - blockIdx.x;
   const core::u32 item = is_relayed ? blockIdx.x : from_end;
   Work work;

@@ -50,6 +50,9 @@ struct Schedule {
   // Sequences whose strips are neighbours, so that L2 serves the bias that they share.
   core::u32 inner_batches = 1;
   bool follows_keys = false;  // tiles of queries go first to last, as tiles of keys do
+  // If not 0, the rows are counted in units of this many, and the tile that lacks some is the
+  // first.
+  int unit_rows = 0;
 
   [[nodiscard]] TILEWISE_INLINE core::u32 items() const { return tiles_per_strip * strips; }
 
@@ -111,7 +114,24 @@ struct Schedule {
                                                  : core::Sequence{0, 0, rows.begin, 0};
     work.rows = rows.size() * pack;
     work.first_row = static_cast<int>(tile * tile_rows);
-    return tile < static_cast<core::u32>(core::ceil_div(work.rows, tile_rows));
+    const bool exists = tile < static_cast<core::u32>(core::ceil_div(work.rows, tile_rows));
+    if constexpr (kSide == Side::Queries) {
+      shorten_first_tile(work, tile_rows);
+    }
+    return exists;
+  }
+
+  [[nodiscard]] TILEWISE_INLINE int rows_left_out(int rows, int tile_rows) const {
+    return unit_rows == 0 ? 0 : (core::round_up(rows, tile_rows) - rows) / unit_rows * unit_rows;
+  }
+
+  TILEWISE_INLINE void shorten_first_tile(Work& work, int tile_rows) const {
+    if (unit_rows == 0) {
+      return;
+    }
+    const int lacking = rows_left_out(work.rows, tile_rows);
+    work.rows = core::lesser(work.rows, work.first_row + tile_rows - lacking);
+    work.first_row = core::greater(work.first_row - lacking, 0);
   }
 
   template <Side kSide>

@@ -41,7 +41,7 @@ class ScoreGradients {
       queries_.begin(parameters.tiles, first_query_tile, rows);
     }
     variant_.begin(problem, rows);
-    variant_.begin_gradient(parameters.targets, rows);
+    variant_.begin_gradient(parameters.problem.d_features, rows);
   }
 
   TILEWISE_INLINE void end_head() { variant_.end_gradient(); }
@@ -124,34 +124,53 @@ class ScoreGradients {
         gradient = weight * (gradient - delta);
       }
     });
-    variant_.backpropagate(features, parameters.targets, place.operands, gradients,
+    variant_.backpropagate(features, parameters.problem.d_features, place.operands, gradients,
                            place.first_column);
   }
 
-  // Each holds the `part`th stretch of its columns.
+  // Turns sums into gradients, and calls take(gradient, whether it is dV).
+  template <class RowGradient, class Dv, class Take>
+  TILEWISE_INLINE void complete(const core::AttentionProblem& problem, const Visible& visible,
+                                RowGradient& row_gradient, Dv& dv, const Take& take) const {
+    bool is_blind[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (C.key_major) {
+        is_blind[half] = visible.of[half].size() == 0;
+      } else {
+        is_blind[half] = sees_nothing(queries_.at(nullptr, kOffset, half, 0));
+      }
+    }
+    const auto complete_one = [&](auto& gradient, float factor, bool is_dv) {
+      gradient.scale_rows({factor, factor});
+      gradient.clear_rows(is_blind);
+      take(gradient, is_dv);
+    };
+    if constexpr (C.writes_dv) {
+      complete_one(dv, Variant::gain(problem.features), true);
+    }
+    if constexpr (C.writes_rows) {
+      complete_one(row_gradient, problem.scale.narrow, false);
+    }
+  }
+
+  // Completes and stores them. Each holds the `part`th stretch of its columns.
   template <class RowGradient, class Dv>
   TILEWISE_INLINE void write(const BackwardParameters& parameters, tile::ThreadRows rows,
                              const Visible& visible, RowGradient& row_gradient, Dv& dv,
                              core::u8* scratch, int part = 0) const {
     const core::BackwardProblem& backward = parameters.problem;
     const core::AttentionProblem& problem = backward.forward;
-    bool is_blind[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if constexpr (C.key_major) {
-        is_blind[half] = visible.of[half].size() == 0;
-        rows.head[half] /= parameters.schedule.head_step;
-      } else {
-        is_blind[half] = sees_nothing(queries_.at(nullptr, kOffset, half, 0));
-      }
+    if constexpr (C.key_major) {
+      rows.head[0] /= parameters.schedule.head_step;
+      rows.head[1] /= parameters.schedule.head_step;
     }
     const int start = C.key_major ? rows.sequence.k_start : rows.sequence.q_start;
     constexpr core::Element kType =
         C.writes_shares ? core::Element::Float32 : core::Element{C.type};
-    const auto write_one = [&]<int kWidth>(tile::Accumulator<kWidth>& gradient, float factor,
-                                           const core::Strided& target, int columns) {
-      gradient.scale_rows({factor, factor});
-      gradient.clear_rows(is_blind);
+    const auto store = [&]<int kWidth>(tile::Accumulator<kWidth>& gradient, bool is_dv) {
+      const core::Strided& target = is_dv ? backward.dv : C.key_major ? backward.dk : backward.dq;
+      const int columns = is_dv ? problem.value_dim : problem.head_dim;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         tile::store_row<kType, C.stores_vectors, C.scratch_bytes()>(
@@ -161,13 +180,7 @@ class ScoreGradients {
             rows.exists[half] ? columns - part * kWidth : 0, target.column_stride, scratch);
       }
     };
-    if constexpr (C.writes_dv) {
-      write_one(dv, Variant::gain(problem.features), backward.dv, problem.value_dim);
-    }
-    if constexpr (C.writes_rows) {
-      write_one(row_gradient, problem.scale.narrow, C.key_major ? backward.dk : backward.dq,
-                problem.head_dim);
-    }
+    complete(problem, visible, row_gradient, dv, store);
   }
 
  private:

@@ -6,13 +6,23 @@
 namespace tilewise::kernels {
 
 // Calls handle(item) for this block's items. `claimed` counts those taken after each block's
-// first; without it they are dealt out in turn.
-template <class Handler>
+// first; without it they are dealt out in turn. If items wait for earlier ones, the first is
+// claimed too: its block may start late.
+template <bool kWaitsForEarlier = false, class Handler>
 TILEWISE_INLINE void for_each_claimed(core::u32 items, core::u32* claimed, const Handler& handle) {
-  for (core::u32 item = blockIdx.x; item < items; item += gridDim.x) {
-    handle(item);
-    if (claimed != nullptr) {
-      item = __shfl_sync(ptx::kAllLanes, ptx::lane() == 0 ? atomicAdd(claimed, 1U) : 0, 0);
+  const auto claim = [&] {
+    return __shfl_sync(ptx::kAllLanes, ptx::lane() == 0 ? atomicAdd(claimed, 1U) : 0, 0);
+  };
+  if constexpr (kWaitsForEarlier) {
+    for (core::u32 item = claim(); item < items; item = claim()) {
+      handle(item);
+    }
+  } else {
+    for (core::u32 item = blockIdx.x; item < items; item += gridDim.x) {
+      handle(item);
+      if (claimed != nullptr) {
+        item = claim();
+      }
     }
   }
 }

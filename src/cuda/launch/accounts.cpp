@@ -40,22 +40,25 @@ struct Walks {
   double reached_share = 0;     // of the columns, how many are loaded at all
   double scores = 0;            // that exist, in the visited tiles
 
-  Walks(const Problem& problem, Side side, int pack, int tile_rows, int tile_columns)
-      : tiles{tile_rows, tile_columns, side == Side::Keys, pack} {
+  Walks(const Problem& problem, Side side, const kernels::Schedule& schedule, int tile_rows,
+        int tile_columns)
+      : tiles{tile_rows, tile_columns, side == Side::Keys, schedule.pack} {
     const core::Batch& batch = problem.batch;
     const int columns = tiles.rows_are_keys ? batch.q_rows : batch.k_rows;
-    const kernels::Schedule schedule = {.pack = pack};
+    const int rows = tiles.rows_are_keys ? batch.k_rows : batch.q_rows * schedule.pack;
     kernels::Work work;
     work.sequence = {0, batch.q_rows, 0, batch.k_rows};
-    work.rows = tiles.rows_are_keys ? batch.k_rows : batch.q_rows * pack;
-    tiles.down = ceil_div(work.rows, tile_rows);
+    tiles.down = ceil_div(rows, tile_rows);
+    tiles.rows_left_out = schedule.rows_left_out(rows, tile_rows);
     tiles.across = ceil_div(columns, tile_columns);
     tiles.map_step = ceil_div(tiles.down, kMostMapRows);
 
-    const i64 strips = i64{batch.sequences} * (problem.heads / pack);
+    const i64 strips = i64{batch.sequences} * (problem.heads / schedule.pack);
     core::Range reached = {columns, 0};
     for (int tile = 0; tile < tiles.down; ++tile) {
       work.first_row = tile * tile_rows;
+      work.rows = rows;
+      schedule.shorten_first_tile(work, tile_rows);
       const core::TileWalk walk =
           tiles.rows_are_keys
               ? schedule.walk<Side::Keys>(problem.band, work, tile_rows, tile_columns)
@@ -191,7 +194,9 @@ KernelAccount launched(KernelAccount account, const Kernel& kernel, unsigned blo
 KernelAccount attending(const Problem& problem, const ForwardChoice& choice, int tile_rows,
                         const Cuts& cuts) {
   const kernels::ForwardShape& shape = choice.kernel.shape();
-  Walks walks(problem, Side::Queries, choice.grid.schedule.pack, tile_rows, shape.tile_columns);
+  const kernels::Schedule& schedule = choice.grid.schedule;
+  Walks walks(problem, Side::Queries, {.pack = schedule.pack, .unit_rows = schedule.unit_rows},
+              tile_rows, shape.tile_columns);
   walks.tiles.rows = choice.kernel.tile_rows();
   // Warps that share the columns of a wide V each compute all the scores.
   const int scorers = choice.kernel.visit([](const auto& kernel) {
@@ -242,7 +247,7 @@ std::string gradients_of(const kernels::BackwardShape& shape) {
 KernelAccount differentiating(const Problem& problem, const BackwardPass& pass, int group_parts) {
   const kernels::BackwardShape& shape = pass.kernel.shape();
   const Sizes sizes(problem);
-  const Walks walks(problem, shape.side(), 1, pass.kernel.tile_rows(), shape.tile_columns);
+  const Walks walks(problem, shape.side(), {}, pass.kernel.tile_rows(), shape.tile_columns);
   KernelAccount account = {.name = {},
                            .job = gradients_of(shape),
                            .flops = walks.flops(shape.depth()),
@@ -258,10 +263,15 @@ KernelAccount differentiating(const Problem& problem, const BackwardPass& pass, 
   const double rows = shape.key_major ? sizes.keys : sizes.queries;
   const int parts = shape.key_major ? group_parts : 1;
   const double reached = walks.reached_share * (shape.key_major ? sizes.queries : sizes.keys);
-  // L2 does the additions to dQ's sums, for which it reads and writes them.
   const double sums = shape.adds_dq ? shape.head_dim * kFloatBytes : 0;
+  // L2 does the additions to dQ's sums. It reads them only if another kernel has zeroed them, and
+  // writes them only if another is to round them.
+  const bool finishes = finishes_dq(pass.kernel);
+  const double dq = finishes ? sizes.q_row : 0;
+  const double moved_sums = (is_ordered(pass.kernel) ? 0 : sums) + (finishes ? 0 : sums);
   add_bytes(account, rows * parts * (loaded + written), rows * (loaded + parts * written));
-  add_bytes(account, walks.streamed_columns * (column + sums), reached * (column + 2 * sums));
+  add_bytes(account, walks.streamed_columns * (column + sums) + reached * dq,
+            reached * (column + moved_sums + dq));
   add_operands(account, problem, walks);
   return launched(std::move(account), pass.kernel, pass.grid.blocks);
 }
@@ -313,13 +323,13 @@ Accounts account_for(const core::BackwardProblem& problem, const Hardware& hardw
                                                  : ", mostly beside the next kernel, on " +
                                                        std::to_string(choice.relay.spare_blocks) +
                                                        " multiprocessors";
-  accounts.push_back(streaming(prepare_queries_entry(forward, choice),
-                               "sums each row of dO * O" + where,
-                               sizes.queries * (2 * sizes.out_row + statistics + sums)));
+  accounts.push_back(streaming(
+      prepare_queries_entry(forward, choice), "sums each row of dO * O" + where,
+      sizes.queries * (2 * sizes.out_row + statistics + (choice.adds_in_order() ? 0 : sums))));
   for (const BackwardPass& pass : choice.passes) {
     accounts.push_back(differentiating(forward, pass, choice.group_parts));
   }
-  if (sums > 0) {
+  if (choice.leaves_sums()) {
     accounts.push_back(streaming(finish_dq_entry(problem.dq.type, choice.stores_vectors),
                                  "rounds dQ's FP32 sums", sizes.queries * (sums + sizes.q_row)));
   }
@@ -347,7 +357,8 @@ Accounts account_for_pages(Problem problem, int keys, const Hardware& hardware) 
   if (const auto& decode = choice.decode) {
     const kernels::DecodeConfig& config = decode->config;
     cuts = cuts_of(choice.decode_shares, choice.routes, problem, config.tile_columns);
-    const Walks walks(problem, Side::Queries, group, tile::kWarpRows, config.tile_columns);
+    const Walks walks(problem, Side::Queries, {.pack = group}, tile::kWarpRows,
+                      config.tile_columns);
     const int depth = config.crew() * (config.head_dim + config.value_dim);
     accounts.push_back(launched(attending(problem, walks, depth, cuts, !config.is_latent), *decode,
                                 choice.decode_blocks));

@@ -39,6 +39,26 @@ void encode_maps(const kernels::BackwardShape& config, kernels::BackwardParamete
   encode(into.column_map, into.column_value_map, !config.key_major, config.tile_columns);
 }
 
+void encode_result_maps(const kernels::sm90::BackwardConfig& config,
+                        kernels::BackwardParameters& into) {
+  const core::BackwardProblem& problem = into.problem;
+  const int head_dim = problem.forward.head_dim;
+  if (config.finishes_dq()) {
+    encode_tensor_map(&into.dq_map, describe_rows(problem.dq, head_dim, tile::kWarpRows));
+  }
+  if (!config.stages_rows() && config.staged_panels == 0) {
+    return;
+  }
+  const int rows = config.stages_rows() ? tile::kWarpgroupRows : tile::kWarpRows;
+  if (config.writes_rows) {
+    encode_tensor_map(&into.row_gradient_map,
+                      describe_rows(config.key_major ? problem.dk : problem.dq, head_dim, rows));
+  }
+  if (config.writes_dv) {
+    encode_tensor_map(&into.dv_map, describe_rows(problem.dv, problem.forward.value_dim, rows));
+  }
+}
+
 }  // namespace
 
 // The workspace holds the passes' counters, a relay's flags, dQ's sums, the queries' arrays, the
@@ -83,15 +103,16 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
   for (const BackwardPass& pass : choice.passes) {
     state->passes.push_back(&loaded_kernel(gpu, pass.kernel));
   }
-  if (choice.dq_slices > 0) {
+  if (choice.leaves_sums()) {
     state->finish_dq = &loaded_kernel(gpu, finish_dq_entry(problem.dq.type, choice.stores_vectors));
   }
   const PartGradients& parts = state->parts.emplace(problem, choice.part_gradients, gpu);
 
   const std::size_t tile_floats = choice.query_tiles.items() * sizeof(float);
-  const std::size_t flags = !choice.is_relayed() ? 0
-                                                 : std::size_t{choice.query_tiles.items()} +
-                                                       choice.passes.front().grid.schedule.items();
+  const std::size_t flags =
+      !choice.is_relayed() && !choice.adds_in_order()
+          ? 0
+          : std::size_t{choice.query_tiles.items()} + choice.passes.front().grid.schedule.items();
   state->sums_offset = core::round_up(kLineBytes + flags * sizeof(core::u32), kLineBytes);
   state->arrays_offset =
       state->sums_offset + tile_floats * choice.dq_slices * QueryTiles::kSliceFloats;
@@ -141,10 +162,11 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
     state.listing->launch(problem.forward, workspace + state.lists_offset, execution.stream);
   }
   kernels::Relay relay = choice.relay;
+  auto* flags = reinterpret_cast<core::u32*>(workspace + kLineBytes);
+  relay.added = flags + choice.query_tiles.items();
   if (choice.is_relayed()) {
     fill_words(workspace, 0, state.sums_offset / sizeof(core::u32), execution.stream);
-    relay.prepared = reinterpret_cast<core::u32*>(workspace + kLineBytes);
-    relay.added = relay.prepared + choice.query_tiles.items();
+    relay.prepared = flags;
   }
   const kernels::QueryTileParameters queries = {
       .problem = problem,
@@ -156,6 +178,7 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
                 .per_strip = choice.query_tiles.tiles_per_strip},
       .counters = reinterpret_cast<core::u32*>(workspace),
       .relay = relay,
+      .ordered_items = choice.adds_in_order() ? choice.passes.front().grid.schedule.items() : 0,
       .sink_shares = targets.of_extra_logit};
   state.prepare->launch(
       {choice.is_relayed() ? state.gpu->multiprocessors() : choice.query_tiles.items(),
@@ -171,13 +194,16 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
     parameters.schedule = grid.schedule;
     parameters.claimed_items = grid.claims_work ? queries.counters + index : nullptr;
     parameters.tiles = queries.tiles;
-    parameters.targets = targets.of_passes;
+    parameters.problem.d_features = targets.of_passes;
     parameters.relay = index == 0 ? relay : kernels::Relay{};
     if (state.listing) {
       parameters.lists = state.listing->lists(index, workspace + state.lists_offset);
     }
     if (kernel.shape().granule == tile::kByTma) {
       encode_maps(kernel.shape(), parameters);
+    }
+    if (const auto* config = kernel.on_hopper()) {
+      encode_result_maps(*config, parameters);
     }
     state.passes[index]->launch({.blocks = grid.blocks,
                                  .threads = kernel.threads(),

@@ -1,6 +1,7 @@
 #include "cuda/launch/backward_choice.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <optional>
 #include <type_traits>
@@ -22,6 +23,10 @@ using tile::GradientPath;
 constexpr int kMostQueryTileRows = 128;
 
 bool is_wanted(const core::Strided& gradient) { return gradient.data != nullptr; }
+
+bool takes_tma(const core::Strided& gradient, int rows, int columns) {
+  return !is_wanted(gradient) || tma_can_store(gradient, rows, columns);
+}
 
 bool sums_over_batches(const core::Strided& gradient, const core::Batch& batch) {
   return gradient.batch_stride == 0 && !batch.packed() && batch.sequences > 1;
@@ -158,7 +163,11 @@ class Planner {
          .writes_shares = key_major && choice_.group_parts > 1},
         choose_parts(forward_, false, key_major),
         keeps_scores_,
-        key_major ? forward_.blocks.block_queries : forward_.blocks.block_keys};
+        key_major ? forward_.blocks.block_queries : forward_.blocks.block_keys,
+        adds_dq && adds_in_order(),
+        choice_.stores_vectors && takes_tma(problem_.dq, batch.q_rows, forward_.head_dim) &&
+            takes_tma(problem_.dk, batch.k_rows, forward_.head_dim) &&
+            takes_tma(problem_.dv, batch.k_rows, forward_.value_dim)};
     for (std::size_t index = 0; index < request.parts.size(); ++index) {
       const PartGradient& gradient = choice_.part_gradients[index];
       if (gradient.from_pass && gradient.side == side) {
@@ -182,9 +191,33 @@ class Planner {
            forward_.batch.k_rows % 2 == 0;
   }
 
-  // Five products in one pass, against seven in two. dQ is then added up in no fixed order.
+  // An ordered item takes a group's heads tile by tile, which a variant's state could not follow.
+  [[nodiscard]] bool adds_in_order() const {
+    return hardware_.takes_hopper_schedule(forward_) && !is_listed(forward_) &&
+           (choice_.part_gradients.empty() || forward_.group_size() == 1) &&
+           forced_.flag("ordered", problem_.deterministic || order_pays());
+  }
+
+  // It keeps the sums in L2, where few would stay anyway. And one tile of keys waits for none.
+  [[nodiscard]] bool order_pays() const {
+    const core::Batch& batch = forward_.batch;
+    const double sum_bytes =
+        4.0 * batch.slabs() * batch.q_rows * forward_.heads * forward_.head_dim;
+    return batch.k_rows <= 2 * tile::kWarpgroupRows ||
+           (has_few_keys() && 2 * sum_bytes > static_cast<double>(hardware_.l2_bytes));
+  }
+
+  // Then moving dQ's sums to and from memory would take as long as the products.
+  [[nodiscard]] bool has_few_keys() const {
+    constexpr int kFewKeys = 576;
+    // Most of a packed batch's rows are in its longer sequences.
+    const i64 keys = typical_extent(forward_.batch).keys * (forward_.batch.packed() ? 2 : 1);
+    return keys <= (forward_.band.right == 0 ? 2 : 1) * kFewKeys;
+  }
+
+  // Five products in one pass, against seven in two.
   [[nodiscard]] std::vector<BackwardKernel> fused_kernel() const {
-    if (problem_.deterministic || !is_wanted(problem_.dq) || !wants_keys() ||
+    if ((problem_.deterministic && !adds_in_order()) || !is_wanted(problem_.dq) || !wants_keys() ||
         has_part_gradient(Side::Queries)) {
       return {};
     }
@@ -196,21 +229,8 @@ class Planner {
   }
 
   [[nodiscard]] bool sums_of_dq_pay(const BackwardKernel& kernel) const {
-    const Extent extent = typical_extent(forward_.batch);
     // They are padded to whole tiles, which short sequences would leave mostly empty.
-    if (2 * extent.queries < kernel.shape().tile_columns) {
-      return false;
-    }
-    // With few keys, moving them to and from memory takes longer than two more products. That was
-    // measured on Hopper, where groups make it cheap to read K and V again, and wide heads to take
-    // the exponentials again.
-    constexpr int kFewKeys = 576;
-    const i64 sum_bytes =
-        i64{4} * forward_.batch.sequences * forward_.heads * forward_.head_dim * extent.queries;
-    const bool has_few_keys =
-        extent.keys <= (forward_.band.right == 0 ? 2 : 1) * kFewKeys && !forward_.batch.packed();
-    return !(kernel.on_hopper() != nullptr && kernel.parts().empty() && has_few_keys &&
-             forward_.group_size() > 1 && forward_.head_dim > 96 && sum_bytes > hardware_.l2_bytes);
+    return 2 * typical_extent(forward_.batch).queries >= kernel.shape().tile_columns;
   }
 
   // Of each query that a key-major pass streams, or each key of a query-major one.
@@ -222,7 +242,7 @@ class Planner {
   // Under a causal mask, blocks drift apart over a group's heads, and L2 must hold them all.
   [[nodiscard]] double slowdown_by_misses(const BackwardKernel& kernel, int heads) const {
     if (kernel.on_hopper() == nullptr || !kernel.shape().adds_dq || kernel.shape().listed ||
-        forward_.band.right != 0) {
+        forward_.band.right != 0 || is_ordered(kernel)) {
       return 1;
     }
     const i64 queries = std::min<i64>(typical_extent(forward_.batch).queries, forward_.band.left);
@@ -265,6 +285,20 @@ class Planner {
     return best;
   }
 
+  // An item that follows the keys before it too closely waits for them, and one that is too late
+  // finds their sums gone from L2. So strips are interleaved until it starts a few steps after.
+  [[nodiscard]] Grid spaced_for_order(Grid grid, const BackwardKernel& kernel) const {
+    const double steps_apart = has_few_keys() ? 2 : 3;
+    const double strips = steps_apart * hardware_.multiprocessors /
+                          steps_of_usual_item(kernel, grid.schedule, forward_);
+    grid.schedule.section_strips =
+        std::clamp<i64>(static_cast<i64>(std::ceil(strips)), 1, std::max(grid.schedule.strips, 1U));
+    grid.blocks = std::min<unsigned>(
+        grid.blocks, std::max(forced_.find("blocks").value_or(hardware_.multiprocessors), 1));
+    grid.claims_work = true;
+    return grid;
+  }
+
   [[nodiscard]] Grid grid_for(const BackwardKernel& kernel) const {
     const kernels::BackwardShape& config = kernel.shape();
     const Extent extent = typical_extent(forward_.batch);
@@ -273,6 +307,9 @@ class Planner {
       // A group's heads are streamed one after another, so only one need be in L2.
       Grid grid = choose_grid(key_items(kernel, choice_.group_parts), forward_,
                               extent.queries * streamed_bytes(config), 1, hardware_);
+      if (is_ordered(kernel)) {
+        return spaced_for_order(grid, kernel);
+      }
       // In a narrow window all items cost the same, and neighbours meet the same queries.
       if (!forward_.batch.packed() && grid.schedule.inner_batches == 1 &&
           4 * (i64{forward_.band.left} + forward_.band.right) < extent.keys) {

@@ -10,6 +10,14 @@ namespace tilewise::cuda {
 using BackwardKernel = ScheduledKernel<kernels::BackwardShape, kernels::sm80::BackwardConfig,
                                        kernels::sm90::BackwardConfig>;
 
+inline bool is_ordered(const BackwardKernel& kernel) {
+  return kernel.on_hopper() != nullptr && kernel.on_hopper()->is_ordered;
+}
+
+inline bool finishes_dq(const BackwardKernel& kernel) {
+  return kernel.on_hopper() != nullptr && kernel.on_hopper()->finishes_dq();
+}
+
 struct BackwardPass {
   BackwardKernel kernel;
   Grid grid;
@@ -35,6 +43,13 @@ struct BackwardChoice {
   kernels::Relay relay;         // with no flags yet
 
   [[nodiscard]] bool is_relayed() const { return relay.spare_blocks > 0; }
+  [[nodiscard]] bool adds_in_order() const {
+    return !passes.empty() && is_ordered(passes.front().kernel);
+  }
+  // Whether a kernel of its own must round dQ's sums.
+  [[nodiscard]] bool leaves_sums() const {
+    return dq_slices > 0 && (passes.empty() || !finishes_dq(passes.front().kernel));
+  }
 };
 
 // The problem has rows. Addresses affect only how kernels load and store, never the workspace.

@@ -12,6 +12,8 @@ struct PassRequest {
   std::vector<PartChoice> parts;
   bool keeps_scores = false;  // a part's derivative needs the scores that it was given
   int block_columns = 0;
+  bool is_ordered = false;
+  bool tma_can_store = false;  // every gradient
 
   // For each of a warp's tiles of 16 rows, which has this many columns of scores and of gradients.
   [[nodiscard]] int registers(bool differentiates, int score_columns, int summed_columns) const {

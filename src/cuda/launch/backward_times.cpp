@@ -20,6 +20,13 @@ core::Sequence typical_sequence(const core::Batch& batch) {
 
 }  // namespace
 
+double steps_of_usual_item(const BackwardKernel& kernel, const kernels::Schedule& schedule,
+                           const core::AttentionProblem& problem) {
+  const core::Sequence sequence = typical_sequence(problem.batch);
+  const int seen = problem.band.queries(sequence, sequence.keys / 2).size();
+  return (seen + kernel.tile_rows() / 2.0) * schedule.head_step / kernel.shape().tile_columns;
+}
+
 double pass_time(const BackwardKernel& kernel, const kernels::Schedule& schedule,
                  const core::AttentionProblem& problem, int multiprocessors) {
   const core::Sequence sequence = typical_sequence(problem.batch);

@@ -14,4 +14,7 @@ inline constexpr double kBytesTogether = 14;
 double pass_time(const BackwardKernel& kernel, const kernels::Schedule& schedule,
                  const core::AttentionProblem& problem, int multiprocessors);
 
+double steps_of_usual_item(const BackwardKernel& kernel, const kernels::Schedule& schedule,
+                           const core::AttentionProblem& problem);
+
 }  // namespace tilewise::cuda

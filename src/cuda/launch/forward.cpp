@@ -22,7 +22,7 @@ struct ForwardPlan::State {
   std::optional<Quantization> quantization;
   ForwardChoice choice;
   const Kernel* quantize = nullptr;
-  const Kernel* forward = nullptr;
+  ForwardKernels forward = {};
   const Kernel* combine = nullptr;  // null without splits
   i64 rows = 0;
   std::optional<TileListing> listing = {};
@@ -47,7 +47,7 @@ ForwardPlan::ForwardPlan(const core::AttentionProblem& problem, int device) {
     state->quantize = &loaded_kernel(gpu, quantize_entry(quantization->config()));
   }
   const ForwardKernel& kernel = state->choice.kernel;
-  state->forward = &loaded_kernel(gpu, kernel);
+  state->forward = load_forward(gpu, state->choice);
 
   state->rows = i64{problem.batch.slabs()} * problem.heads * problem.batch.q_rows;
   state->forward_bytes = state->choice.grid.claims_work ? kCounterBytes : 0;
@@ -101,7 +101,7 @@ void ForwardPlan::run(const core::AttentionProblem& problem, const Execution& ex
     state.listing->launch(problem, workspace + state.lists_offset, execution.stream);
     parameters.lists = state.listing->lists(0, workspace + state.lists_offset);
   }
-  launch_forward(*state.forward, state.choice, parameters, execution);
+  launch_forward(state.forward, state.choice, parameters, execution);
 
   if (state.combine != nullptr) {
     const kernels::CombineParameters combine = {problem, parameters.splits, grid.schedule.splits};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string_view>
+#include <type_traits>
 
 #include "cuda/launch/forward_tiles.hpp"
 #include "cuda/launch/row_map.hpp"
@@ -94,13 +95,20 @@ ForwardChoice schedule_kernel(KernelChoice<Config> kernel, int resident_blocks, 
                                    : OutputPath::Elements;
 
   kernels::Schedule schedule = {.head_step = pack, .pack = pack, .splits = splits};
+  if constexpr (std::is_same_v<Config, kernels::sm90::ForwardConfig>) {
+    sm90::stage_output(kernel, problem);
+    schedule.unit_rows = config.unit_rows();
+  }
+  const bool has_short_tiles =
+      schedule.rows_left_out(problem.batch.q_rows * pack, config.tile_rows()) > 0;
   if (config.takes_tiles) {
     schedule = count_items(schedule, problem, kernels::Side::Queries, config.tile_rows());
   }
   const i64 kv_bytes = typical_extent(problem.batch).keys * (problem.head_dim + problem.value_dim) *
                        core::size_of(config.type);
   return {ForwardKernel(std::move(kernel)),
-          choose_grid(schedule, problem, kv_bytes, problem.group_size() / pack, hardware),
+          choose_grid(schedule, problem, kv_bytes, problem.group_size() / pack, hardware,
+                      has_short_tiles),
           resident_blocks};
 }
 

@@ -14,6 +14,11 @@ struct ForwardChoice {
   ForwardKernel kernel;
   Grid grid;
   int resident_blocks = 0;  // that the GPU runs at once
+
+  // Whether the kernel may start before the one before it ends. Lists are read as constants.
+  [[nodiscard]] bool overlaps() const {
+    return kernel.shape().paged || (kernel.on_hopper() != nullptr && !kernel.shape().listed);
+  }
 };
 
 // What the kernel does in a paged call.

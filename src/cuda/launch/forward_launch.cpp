@@ -1,5 +1,6 @@
 #include "cuda/launch/forward_launch.hpp"
 
+#include "cuda/launch/loaded_kernels.hpp"
 #include "cuda/launch/row_map.hpp"
 
 namespace tilewise::cuda {
@@ -10,6 +11,10 @@ void encode_maps(const kernels::sm90::ForwardConfig& config, kernels::ForwardPar
   if (config.q_granule == tile::kByTma) {
     encode_tensor_map(&into.q_map,
                       describe_rows(problem.q, problem.head_dim, tile::kWarpgroupRows));
+  }
+  if (config.staged_panels > 0) {
+    encode_tensor_map(&into.out_map,
+                      describe_rows(problem.out, problem.value_dim, tile::kWarpRows));
   }
   if (config.kv_granule == tile::kByTma) {
     const int rows = config.paged ? config.piece_rows : config.tile_columns;
@@ -26,7 +31,12 @@ std::uint64_t forward_addresses(const core::AttentionProblem& problem) {
          static_cast<int>(problem.pages.enabled() && problem.values_lie_in_keys());
 }
 
-void launch_forward(const Kernel& kernel, const ForwardChoice& choice,
+ForwardKernels load_forward(const Gpu& gpu, const ForwardChoice& choice) {
+  return {&loaded_kernel(gpu, choice.kernel),
+          choice.grid.claims_work ? &loaded_kernel(gpu, clear_counter_entry()) : nullptr};
+}
+
+void launch_forward(const ForwardKernels& loaded, const ForwardChoice& choice,
                     kernels::ForwardParameters& parameters, const Execution& execution) {
   parameters.schedule = choice.grid.schedule;
   if (const auto* config = choice.kernel.on_hopper()) {
@@ -35,15 +45,17 @@ void launch_forward(const Kernel& kernel, const ForwardChoice& choice,
   if (choice.grid.claims_work) {
     parameters.claimed_items = static_cast<core::u32*>(execution.workspace);
   }
-  const bool clears_counter = choice.grid.claims_work && !parameters.follows_decode;
-  if (clears_counter) {
-    fill_words(parameters.claimed_items, 0, 1, execution.stream);
+  if (choice.grid.claims_work && !parameters.follows_decode) {
+    const kernels::CounterParameters counter = {parameters.claimed_items};
+    loaded.clear_counter->launch(
+        {.blocks = 1, .threads = 1, .stream = execution.stream, .overlaps_previous = true},
+        &counter);
   }
-  kernel.launch({.blocks = choice.grid.blocks,
-                 .threads = choice.kernel.threads(),
-                 .stream = execution.stream,
-                 .overlaps_previous = choice.kernel.shape().paged && !clears_counter},
-                &parameters);
+  loaded.attend->launch({.blocks = choice.grid.blocks,
+                         .threads = choice.kernel.threads(),
+                         .stream = execution.stream,
+                         .overlaps_previous = choice.overlaps()},
+                        &parameters);
 }
 
 }  // namespace tilewise::cuda

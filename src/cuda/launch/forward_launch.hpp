@@ -16,8 +16,15 @@ inline constexpr std::size_t kCounterBytes = 16;
 
 std::uint64_t forward_addresses(const core::AttentionProblem& problem);
 
+struct ForwardKernels {
+  const Kernel* attend = nullptr;
+  const Kernel* clear_counter = nullptr;  // null unless blocks claim their work
+};
+
+ForwardKernels load_forward(const Gpu& gpu, const ForwardChoice& choice);
+
 // Fills in the schedule, the tensor maps and the counter. The caller holds a ContextScope.
-void launch_forward(const Kernel& kernel, const ForwardChoice& choice,
+void launch_forward(const ForwardKernels& loaded, const ForwardChoice& choice,
                     kernels::ForwardParameters& parameters, const Execution& execution);
 
 }  // namespace tilewise::cuda

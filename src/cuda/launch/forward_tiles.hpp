@@ -23,6 +23,10 @@ int resident_blocks(const KernelChoice<kernels::sm80::ForwardConfig>& kernel,
 
 namespace sm90 {
 KernelChoice<kernels::sm90::ForwardConfig> fit_forward(const ForwardRequest& request);
+
+// Makes room for TMA to store the output, if it can. The output's path has been chosen.
+void stage_output(KernelChoice<kernels::sm90::ForwardConfig>& kernel,
+                  const core::AttentionProblem& problem);
 }  // namespace sm90
 
 }  // namespace tilewise::cuda

@@ -50,7 +50,7 @@ struct PagedPlan::State {
   PagedChoice choice;
   std::uint64_t addresses = 0;
   WorkspaceLayout workspace;
-  const Kernel* forward = nullptr;
+  ForwardKernels forward;
   const Kernel* decode = nullptr;
   const Kernel* join = nullptr;
 };
@@ -65,7 +65,7 @@ PagedPlan::PagedPlan(const core::AttentionProblem& problem, int device) {
   state->addresses = forward_addresses(problem);
   state->workspace = {problem, choice};
   if (choice.forward) {
-    state->forward = &loaded_kernel(gpu, choice.forward->kernel);
+    state->forward = load_forward(gpu, *choice.forward);
   }
   if (choice.decode) {
     state->decode = &loaded_kernel(gpu, *choice.decode);
@@ -120,7 +120,7 @@ void PagedPlan::run(core::AttentionProblem problem, const Execution& execution) 
     parameters.partials = partials;
     parameters.follows_decode = choice.decode.has_value();
     parameters.idle_teams = division.idle_prefix_teams;
-    launch_forward(*state.forward, *choice.forward, parameters, execution);
+    launch_forward(state.forward, *choice.forward, parameters, execution);
   }
   if (state.join != nullptr) {
     const kernels::JoinParameters parameters = {problem, choice.routes, choice.join, partials};

@@ -125,8 +125,9 @@ kernels::Schedule count_items(kernels::Schedule schedule, const core::AttentionP
 }
 
 Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& problem,
-                 i64 streamed_bytes, int sharing_strips, const Hardware& hardware) {
-  const bool uneven = is_uneven(problem);
+                 i64 streamed_bytes, int sharing_strips, const Hardware& hardware,
+                 bool has_short_tiles) {
+  const bool uneven = is_uneven(problem) || has_short_tiles;
   if (shares_a_dense_bias(problem) && schedule.serial_batches == 1) {
     schedule.inner_batches = problem.batch.sequences;
   }

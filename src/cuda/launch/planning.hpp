@@ -131,7 +131,8 @@ struct Grid {
 // `sharing_strips` neighbouring strips stream the same `streamed_bytes` for a typical sequence.
 // Hopper's schedule has a persistent grid, and the other a block for each item.
 Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& problem,
-                 core::i64 streamed_bytes, int sharing_strips, const Hardware& hardware);
+                 core::i64 streamed_bytes, int sharing_strips, const Hardware& hardware,
+                 bool has_short_tiles = false);
 
 // Equal for problems whose tensors are all equally aligned, and which are planned alike therefore.
 std::uint64_t address_signature(std::initializer_list<const core::Strided*> tensors,

@@ -144,11 +144,19 @@ std::vector<core::AttentionProblem> paged_problems(const KernelRequest& request)
 }
 
 template <class Add>
+void add_forward(const ForwardChoice& choice, const Add& add) {
+  add(choice.kernel);
+  if (choice.grid.claims_work) {
+    add(clear_counter_entry());
+  }
+}
+
+template <class Add>
 void add_paged(const core::AttentionProblem& problem, const Hardware& hardware,
                const problem::Overrides& forced, const Add& add) {
   const PagedChoice choice = choose_paged(problem, hardware, forced);
   if (choice.forward) {
-    add(choice.forward->kernel);
+    add_forward(*choice.forward, add);
   }
   if (choice.decode) {
     add(*choice.decode);
@@ -193,7 +201,7 @@ void add_backward(const core::AttentionProblem& forward, const Hardware& hardwar
     if (choice.group_parts > 1) {
       add(sum_groups_entry());
     }
-    if (choice.dq_slices > 0) {
+    if (choice.leaves_sums()) {
       add(finish_dq_entry(forward.q.type, choice.stores_vectors));
     }
   }
@@ -211,7 +219,7 @@ void add_dense(const KernelRequest& request, const Hardware& hardware,
       problem = quantized(quantization.parameters(problem));
     }
     const ForwardChoice choice = choose_forward(problem, hardware, forced);
-    add(choice.kernel);
+    add_forward(choice, add);
     if (choice.grid.schedule.splits > 1) {
       add(combine_entry(choice.kernel));
     }

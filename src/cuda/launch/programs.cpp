@@ -165,14 +165,17 @@ std::string schedule_name(const kernels::sm80::BackwardConfig& config) {
 std::string schedule_name(const kernels::sm90::ForwardConfig& config) {
   return join("x", config.stages, when(config.piece_rows > 0, "_pieces", config.piece_rows),
               when(config.chunk_columns > 0, "_chunks", config.chunk_columns),
-              when(config.q_in_registers, "_qreg"), when(config.takes_turns, "_turns"));
+              when(config.q_in_registers, "_qreg"), when(config.takes_turns, "_turns"),
+              when(config.staged_panels > 0, "_staged", config.staged_panels));
 }
 
 std::string schedule_name(const kernels::sm90::BackwardConfig& config) {
   return join("_s", config.row_stages, config.row_value_stages, config.column_stages,
               config.column_value_stages,
               when(config.held_columns > 0, "_held", config.held_columns),
-              when(config.is_paired, "_paired"));
+              when(config.is_paired, "_paired"), when(config.is_ordered, "_ordered"),
+              when(config.stores_with_tma, "_staged",
+                   when(config.staged_panels > 0, config.staged_panels)));
 }
 
 ScheduleText text_of(const kernels::sm80::ForwardConfig& config, const std::string& shape) {
@@ -189,13 +192,14 @@ ScheduleText text_of(const kernels::sm80::BackwardConfig& config, const std::str
 ScheduleText text_of(const kernels::sm90::ForwardConfig& config, const std::string& shape) {
   return {"sm90", aggregate("sm90::ForwardConfig", shape, config.warpgroups, config.stages,
                             config.piece_rows, config.chunk_columns, config.q_in_registers,
-                            config.takes_turns)};
+                            config.takes_turns, config.staged_panels)};
 }
 
 ScheduleText text_of(const kernels::sm90::BackwardConfig& config, const std::string& shape) {
   return {"sm90", aggregate("sm90::BackwardConfig", shape, config.row_stages,
                             config.row_value_stages, config.column_stages,
-                            config.column_value_stages, config.held_columns, config.is_paired)};
+                            config.column_value_stages, config.held_columns, config.is_paired,
+                            config.is_ordered, config.stores_with_tma, config.staged_panels)};
 }
 
 template <class Kernel>
@@ -394,6 +398,11 @@ Entry finish_dq_entry(core::Element type, bool stores_vectors) {
           "QueryTileParameters",
           sizeof(kernels::QueryTileParameters),
           join("finish_dq<", type, ", ", stores_vectors, ">")};
+}
+
+Entry clear_counter_entry() {
+  return {"tilewise_clear_counter",           "clear_counter.cuh", 1, "CounterParameters",
+          sizeof(kernels::CounterParameters), "clear_counter"};
 }
 
 Entry summarize_mask_entry() {

@@ -37,6 +37,7 @@ Entry merge_backward_entry(core::Element type);
 Entry prepare_queries_entry(const core::AttentionProblem& problem, const BackwardChoice& choice);
 Entry finish_dq_entry(core::Element type, bool stores_vectors);
 Entry quantize_entry(const kernels::QuantizeConfig& config);
+Entry clear_counter_entry();
 Entry summarize_mask_entry();
 Entry list_tiles_entry(kernels::Side side);
 Entry order_items_entry();

@@ -13,7 +13,7 @@ using core::i64;
 // Spare multiprocessors join the pass once they have prepared all, unless they are to finish dQ.
 // That needs the pass's length, or too many might stand idle.
 bool spares_rejoin(const BackwardChoice& choice, const core::Batch& batch) {
-  return choice.dq_slices == 0 || hides_lengths(batch) ||
+  return choice.dq_slices == 0 || choice.adds_in_order() || hides_lengths(batch) ||
          choice.passes.front().kernel.shape().listed;
 }
 
@@ -71,6 +71,7 @@ void add_relay(BackwardChoice& choice, const core::AttentionProblem& problem,
   }
   auto& [kernel, grid] = choice.passes.front();
   const kernels::Schedule& keys = grid.schedule;
+  choice.relay.key_tile_rows = kernel.tile_rows();  // an ordered pass needs it too
   // Shared biases take items in an order of their own.
   if (kernel.on_hopper() == nullptr || !kernel.shape().key_major || keys.inner_batches > 1) {
     return;

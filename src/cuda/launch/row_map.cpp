@@ -32,6 +32,10 @@ bool has_whole_vectors(const core::Strided& tensor, int columns) {
   return row_alignment(tensor) == 16 && columns * core::size_of(tensor.type) % 16 == 0;
 }
 
+bool tma_can_store(const core::Strided& tensor, int rows, int columns) {
+  return has_whole_vectors(tensor, columns) && tma_can_address(tensor, rows);
+}
+
 int granule_for(std::initializer_list<TensorRows> tensors, bool gathers) {
   int granule = 16;
   for (const auto& [tensor, rows, columns] : tensors) {

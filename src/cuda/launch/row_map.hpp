@@ -14,6 +14,8 @@ int row_alignment(const core::Strided& tensor);
 // Whether each row is a whole number of aligned 16-byte vectors.
 bool has_whole_vectors(const core::Strided& tensor, int columns);
 
+bool tma_can_store(const core::Strided& tensor, int rows, int columns);
+
 struct TensorRows {
   core::Strided tensor;
   int rows;

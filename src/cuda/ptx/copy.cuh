@@ -33,14 +33,32 @@ TILEWISE_INLINE void bulk_load(u32 destination, const void* source, int bytes, B
 }
 
 TILEWISE_INLINE void bulk_add(float* destination, u32 source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+TILEWISE_INLINE void bulk_store(float* destination, u32 source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+TILEWISE_INLINE void tensor_store(const void* map, const int (&at)[4], u32 source) {
   asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
-      "cp.async.bulk.commit_group;" ::"l"(destination),
-      "r"(source), "r"(bytes)
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];" ::"l"(
+          map),
+      "r"(source), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
       : "memory");
 }
 
-// For this thread's bulk additions: until their sources are read, and until they are done.
+TILEWISE_INLINE void commit_bulk_group() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// For this thread's committed stores and additions: until their sources are read, and until they
+// are done.
 TILEWISE_INLINE void wait_for_bulk_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
@@ -58,6 +76,11 @@ TILEWISE_INLINE void add_to_global(double* address, double value) {
 
 TILEWISE_INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Its 128 bytes are undefined from then on.
+TILEWISE_INLINE void discard_line(const void* address) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(address) : "memory");
 }
 
 TILEWISE_INLINE void add_four_to_global(float* address, const float* four) {

@@ -21,6 +21,20 @@ TILEWISE_INLINE void add_to_flag(u32* flag, u32 count) {
   }
 }
 
+// For a whole warp, and a flag that only it writes. Whoever sees the count sees what it waited for.
+TILEWISE_INLINE void set_flag(u32* flag, u32 count) {
+  if (elect_one()) {
+    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(count) : "memory");
+  }
+}
+
+// For a whole warp, whose ordinary accesses then see what was written before that count.
+TILEWISE_INLINE int read_flag(const u32* flag) {
+  int seen;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  return __reduce_min_sync(kAllLanes, seen);
+}
+
 // For a whole warp. What was written before them is seen only after `acquire_flags`.
 TILEWISE_INLINE void wait_for_flags(const u32* flags, int size, u32 count) {
   while (true) {

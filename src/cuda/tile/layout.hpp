@@ -22,6 +22,9 @@ TILEWISE_INLINE constexpr int tile_bytes(int rows, int columns, int element_byte
   return core::ceil_div(columns * element_bytes, kPanelRowBytes) * rows * kPanelRowBytes;
 }
 
+// A warp's rows of one panel.
+inline constexpr int kWarpPanelBytes = kWarpRows * kPanelRowBytes;
+
 // The 128-byte swizzle of TMA and wgmma: a row's 16-byte units are permuted by the row's index.
 TILEWISE_INLINE constexpr core::u32 swizzled_offset(core::u32 rows, core::u32 row, core::u32 byte) {
   const core::u32 panel_row = byte / kPanelRowBytes * rows + row;

@@ -12,30 +12,38 @@ namespace tilewise::tile {
 
 class LazySoftmax {
  public:
-  // Prepares a tile for `exponentiate`. If true for this warp, whatever was accumulated before
-  // must shrink by these factors.
-  template <int kKeys>
-  TILEWISE_INLINE bool measure(Accumulator<kKeys>& scores, float scale, float (&shrink)[2]) {
+  // Prepares a tile for `exponentiate`. If some row of the warp may need a new reference, it calls
+  // shrink(factors), by which whatever was accumulated before must be multiplied.
+  template <int kKeys, class Shrink>
+  TILEWISE_INLINE void measure(Accumulator<kKeys>& scores, float scale, const Shrink& shrink) {
     offsets_[0] = reference_[0] * kLog2E;
     offsets_[1] = reference_[1] * kLog2E;
-    own_max_[0] = fmaxf(own_max_[0], own_max(scores, 0));
-    own_max_[1] = fmaxf(own_max_[1], own_max(scores, 1));
+    if (__builtin_expect(are_positive_, true)) {
+      own_max_[0] = own_max_above(own_max_[0], scores, 0);
+      own_max_[1] = own_max_above(own_max_[1], scores, 1);
+    } else {
+      own_max_[0] = fmaxf(own_max_[0], own_max(scores, 0));
+      own_max_[1] = fmaxf(own_max_[1], own_max(scores, 1));
+    }
     const bool is_calm = own_max_[0] * scale <= ceiling_[0] && own_max_[1] * scale <= ceiling_[1];
     if (__builtin_expect(!ptx::any_lane(!is_calm), true)) {
-      return false;
+      return;
     }
+    float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float max = greatest(half, scale);
+      own_max_[half] = ptx::quad_max(own_max_[half]);
+      const float max = own_max_[half] * scale;
       const float bound = reference_[half] + slack(half);
       const float raised = max > bound ? max : reference_[half];
-      shrink[half] = ptx::exp2_approx((reference_[half] - raised) * kLog2E);
-      sum_[half] *= shrink[half];
+      factors[half] = ptx::exp2_approx((reference_[half] - raised) * kLog2E);
+      sum_[half] *= factors[half];
       reference_[half] = raised;
       set_ceiling(half, max > bound ? max : bound);
     }
+    are_positive_ = !ptx::any_lane(!(own_max_[0] > 0 && own_max_[1] > 0));
     find_offsets<1>(&scores, {scale, scale}, &reference_, &offsets_);
-    return true;
+    shrink(factors);
   }
 
   // Turns registers [kFirst, kEnd) into exp(score * scale - reference).
@@ -57,9 +65,10 @@ class LazySoftmax {
 
   // Sums are never negative. But ptxas cannot know, so it finishes every exp2 before this branch,
   // where it would otherwise put them off until after the product that they are meant to overlap.
+  // A trap would do as well, but can make ptxas ignore setmaxnreg.
   TILEWISE_INLINE void finish_exponentials() const {
-    if (ptx::any_lane(fminf(sum_[0], sum_[1]) < 0)) {
-      __trap();
+    while (__builtin_expect(ptx::any_lane(fminf(sum_[0], sum_[1]) < 0), false)) {
+      __nanosleep(0);
     }
   }
 
@@ -91,7 +100,9 @@ class LazySoftmax {
 
   float reference_[2] = {RowStatistics::kLowest, RowStatistics::kLowest};
   float sum_[2] = {0, 0};  // of this thread's columns
-  float own_max_[2] = {ptx::negative_infinity(), ptx::negative_infinity()};  // the same, unscaled
+  // Unscaled: of this thread's columns, and of the others' as they were at the last exchange.
+  float own_max_[2] = {ptx::negative_infinity(), ptx::negative_infinity()};
+  bool are_positive_ = false;  // those of the whole warp
   // No scaled score up to this raises the reference. It may be lower than need be.
   float ceiling_[2] = {kNever, kNever};
   float offsets_[2];

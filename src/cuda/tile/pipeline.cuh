@@ -57,12 +57,6 @@ class Cursor {
     advance();
   }
 
-  TILEWISE_INLINE void release_and_wait_for_others() {
-    barriers_->emptied[stage()].arrive_as_warp();
-    barriers_->emptied[stage()].wait(lap_parity());
-    advance();
-  }
-
   TILEWISE_INLINE void release_if(bool condition) {
     static_assert(kPowerOfTwo);
     barriers_->emptied[stage()].arrive_as_warp(condition);

@@ -9,24 +9,6 @@ namespace tilewise::tile {
 // Eight columns take 128 floats: four for each lane in turn, or else 32 for each register.
 inline constexpr bool kAddsFours = ptx::kArchitecture >= 90;
 
-// Waits until the scratch of the last add_slice_in_bulk may be written again.
-TILEWISE_INLINE void reclaim_slice() {
-  ptx::wait_for_bulk_reads();
-  __syncwarp();
-}
-
-template <int kColumns>
-TILEWISE_INLINE void add_slice_in_bulk(const Accumulator<kColumns>& source, float* slice,
-                                       u8* scratch) {
-  reclaim_slice();
-  source.store(scratch);
-  ptx::fence_async_proxy();
-  __syncwarp();
-  if (ptx::elect_one()) {
-    ptx::bulk_add(slice, ptx::shared_address(scratch), kWarpRows * kColumns * sizeof(float));
-  }
-}
-
 // `columns` is rounded up to eights.
 template <int kColumns>
 TILEWISE_INLINE void add_slice(const Accumulator<kColumns>& source, float* slice,

@@ -47,6 +47,20 @@ TILEWISE_INLINE float own_max(Accumulator<kKeys>& scores, int half) {
   return fmaxf(chains[0], chains[1]);
 }
 
+// The greatest of them and a `positive` number. Positive floats are in the order of their bits, and
+// Hopper compares three integers at a time.
+template <int kKeys>
+TILEWISE_INLINE float own_max_above(float positive, Accumulator<kKeys>& scores, int half) {
+  const auto bits = [&](int element) { return __float_as_int(scores.at(half, element)); };
+  int chains[2] = {__float_as_int(positive), 0};
+#pragma unroll
+  for (int element = 0; element < Accumulator<kKeys>::kPerRow; element += 2) {
+    int& chain = chains[element / 2 % 2];
+    chain = max(max(chain, bits(element)), bits(element + 1));
+  }
+  return __int_as_float(max(chains[0], chains[1]));
+}
+
 template <int kKeys>
 TILEWISE_INLINE float row_max(Accumulator<kKeys>& scores, int half) {
   return ptx::quad_max(own_max(scores, half));

@@ -99,6 +99,15 @@ struct Accumulator {
     }
   }
 
+  TILEWISE_INLINE void add(const void* source) {
+#pragma unroll
+    for (int block = 0; block < kColumns / 8; ++block) {
+      const float4 four = static_cast<const float4*>(source)[32 * block + ptx::lane()];
+      const float* own = &values[4 * block];
+      set_block(block, {own[0] + four.x, own[1] + four.y, own[2] + four.z, own[3] + four.w});
+    }
+  }
+
   TILEWISE_INLINE void set_block(int block, const float4& four) {
     values[4 * block] = four.x;
     values[4 * block + 1] = four.y;

@@ -110,9 +110,14 @@ TEST(Planning, OneQueryPacksItsHeadsAndSplitsItsKeys) {
 }
 
 TEST(Planning, DeterministicRunsAddNothingUpOutOfOrder) {
-  core::BackwardProblem problem = problem_of(128, 128);
-  EXPECT_GT(choose_backward(problem, kH100, {}).dq_slices, 0);
+  core::BackwardProblem problem = problem_of(128, 128, 4096, 4096);
+  EXPECT_TRUE(choose_backward(problem, kH100, {}).leaves_sums());
   problem.deterministic = true;
+  EXPECT_TRUE(choose_backward(problem, kH100, {}).adds_in_order());
+  EXPECT_EQ(choose_backward(problem, Hardware::named("sm_80"), {}).dq_slices, 0);
+
+  // Grouped heads with an option that acts on scores cannot be ordered.
+  problem.forward.features.get<core::Softcap>().cap = core::Constant::of(30);
   EXPECT_EQ(choose_backward(problem, kH100, {}).dq_slices, 0);
 
   core::Strided shared_bias = tensor();
@@ -120,6 +125,21 @@ TEST(Planning, DeterministicRunsAddNothingUpOutOfOrder) {
   problem.forward.features.get<core::Bias>().operand = problem.d_features.of<core::Bias>() =
       shared_bias;
   EXPECT_EQ(choose_backward(problem, kH100, {}).passes.back().grid.schedule.strips, 1U);
+}
+
+TEST(Planning, WithFewKeysThePassFinishesDqIfTmaCanStoreIt) {
+  core::BackwardProblem problem = problem_of(128, 128, 512, 512);
+  EXPECT_FALSE(choose_backward(problem, kH100, {}).adds_in_order());  // L2 holds so few sums
+
+  problem.forward.batch.sequences = 64;
+  const BackwardChoice aligned = choose_backward(problem, kH100, {});
+  EXPECT_TRUE(aligned.adds_in_order());
+  EXPECT_FALSE(aligned.leaves_sums());
+
+  problem.dq.data = static_cast<char*>(problem.dq.data) + 2;
+  const BackwardChoice unaligned = choose_backward(problem, kH100, {});
+  EXPECT_TRUE(unaligned.adds_in_order());
+  EXPECT_TRUE(unaligned.leaves_sums());
 }
 
 TEST(Planning, OnlyWantedGradientsAreComputed) {

@@ -8,6 +8,7 @@
 #include <random>
 #include <set>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "cuda/kernels/backward_parameters.hpp"
@@ -153,8 +154,10 @@ class ScheduleTest : public testing::Test {
 TEST_F(ScheduleTest, QueryTilesWithPackedHeadsAndSplits) {
   for_many_problems([](RandomProblem& random, const core::AttentionProblem& problem) {
     const int pack = random.draw(0, 1) == 0 ? 1 : problem.group_size();
-    expect_exact_cover<Side::Queries>(
-        random, {.head_step = pack, .pack = pack, .splits = random.draw(1, 3)});
+    expect_exact_cover<Side::Queries>(random, {.head_step = pack,
+                                               .pack = pack,
+                                               .splits = random.draw(1, 3),
+                                               .unit_rows = 2 * random.draw(0, 1)});
   });
 }
 
@@ -171,6 +174,36 @@ TEST_F(ScheduleTest, QueryTilesTakenInTurn) {
 TEST_F(ScheduleTest, KeyTiles) {
   for_many_problems([](RandomProblem& random, const core::AttentionProblem& problem) {
     expect_exact_cover<Side::Keys>(random, {.head_step = problem.group_size()});
+  });
+}
+
+// What an ordered pass relies on: the tiles of keys that meet a tile of queries are neighbours, and
+// each is taken after the one before it, whose flag comes just before its own.
+TEST_F(ScheduleTest, KeyTilesCanAddToDqInOrder) {
+  for_many_problems([](RandomProblem& random, const core::AttentionProblem& problem) {
+    Schedule schedule = cuda::count_items({}, problem, Side::Keys, kTileRows);
+    schedule.section_strips = random.draw(1, static_cast<int>(schedule.strips));
+    std::map<std::tuple<int, int, int>, core::u32> last_flags;  // by sequence, head and tile
+    for (unsigned item = 0; item < schedule.items(); ++item) {
+      Work work;
+      if (!schedule.locate<Side::Keys>(problem, item, kTileRows, work)) {
+        continue;
+      }
+      const auto tiles_at = [&](int first_row) {
+        Work moved = work;
+        moved.first_row = first_row;
+        return schedule.walk<Side::Keys>(problem.band, moved, kTileRows, kTileColumns).tiles;
+      };
+      const core::u32 flag = schedule.tile_number<Side::Keys>(item);
+      const core::Range own = tiles_at(work.first_row);
+      const int end_before = work.first_row > 0 ? tiles_at(work.first_row - kTileRows).end : 0;
+      for (int tile = own.begin; tile < own.end; ++tile) {
+        const auto [last, is_first] =
+            last_flags.try_emplace({work.place, work.head, tile}, flag - 1);
+        EXPECT_EQ(is_first, tile >= end_before);
+        EXPECT_EQ(std::exchange(last->second, flag), flag - 1);
+      }
+    }
   });
 }
 

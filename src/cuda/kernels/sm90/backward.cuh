@@ -15,6 +15,9 @@ TILEWISE_INLINE void consume(const BackwardParameters& parameters, Shared shared
   } else {
     BackwardConsumer<C, Variant, Shared, C.dq_columns(kGroup)>(parameters, shared, warp).run();
   }
+  if constexpr (C.staged_panels > 0) {
+    ptx::wait_for_bulk_reads();
+  }
 }
 
 template <BackwardConfig C, class Variant>

@@ -13,8 +13,11 @@ struct BackwardConfig : BackwardShape {
   int row_value_stages = 1;
   int column_stages = 2;
   int column_value_stages = 1;
-  int held_columns = 0;    // of the rows and of their values, which stay in registers
-  bool is_paired = false;  // the warpgroups have the same keys: one sums dV, and the other dK
+  int held_columns = 0;     // of the rows and of their values, which stay in registers
+  bool is_paired = false;   // the warpgroups have the same keys: one sums dV, and the other dK
+  bool is_ordered = false;  // keys add to dQ's sums from the first to the last
+  bool stores_with_tma = false;
+  int staged_panels = 0;  // of each warp's results, in a pass that does not add up dQ
 
   [[nodiscard]] TILEWISE_INLINE static constexpr int threads() { return 128 * (kWarpgroups + 1); }
   [[nodiscard]] TILEWISE_INLINE constexpr int row_tiles() const {
@@ -24,6 +27,14 @@ struct BackwardConfig : BackwardShape {
     return row_tiles() * tile::kWarpgroupRows;
   }
   [[nodiscard]] TILEWISE_INLINE constexpr int score_columns() const { return tile_columns; }
+
+  [[nodiscard]] TILEWISE_INLINE constexpr bool finishes_dq() const {
+    return is_ordered && stores_with_tma;
+  }
+  // Beside dQ, dK leaves through K's buffer and dV through the scratch.
+  [[nodiscard]] TILEWISE_INLINE constexpr bool stages_rows() const {
+    return adds_dq && stores_with_tma && !writes_shares && value_dim <= 2 * tile::kPanelColumns;
+  }
 
   // A tile's dQ is cut in two across its queries, if there are 128, or else after a panel.
   [[nodiscard]] TILEWISE_INLINE constexpr bool cuts_queries() const {
@@ -62,10 +73,11 @@ struct BackwardConfig : BackwardShape {
   // For one warp's stores. The widest tiles leave room for less, or none.
   [[nodiscard]] TILEWISE_INLINE constexpr int scratch_bytes() const {
     const int spare = (kSharedMemoryBytes - tile_bytes() - small_bytes()) / kWarps;
-    return adds_dq        ? QueryTiles::kSliceFloats * kFloatBytes
-           : spare >= 512 ? 512
-           : spare >= 256 ? 256
-                          : 0;
+    return adds_dq             ? QueryTiles::kSliceFloats * kFloatBytes
+           : staged_panels > 0 ? staged_panels * tile::kWarpPanelBytes
+           : spare >= 512      ? 512
+           : spare >= 256      ? 256
+                               : 0;
   }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int shared_bytes(int operand_bytes_per_warp) const {

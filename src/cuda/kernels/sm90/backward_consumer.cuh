@@ -2,9 +2,7 @@
 // BackwardShape says what rows and columns are.
 #pragma once
 
-#include "cuda/kernels/score_gradients.cuh"
-#include "cuda/kernels/sm90/backward_shared.cuh"
-#include "cuda/tile/slices.cuh"
+#include "cuda/kernels/sm90/backward_results.cuh"
 
 namespace tilewise::kernels::sm90 {
 
@@ -21,7 +19,8 @@ class BackwardConsumer {
         row_values_(shared.books().row_values),
         columns_(shared.books().columns),
         column_values_(shared.books().column_values),
-        exchange_(shared.books().gradients) {}
+        exchange_(shared.books().gradients),
+        scratch_(shared.books().scratch) {}
 
   TILEWISE_INLINE void run() {
     for_each_announced(shared_.books().work, [&](const Work& work) {
@@ -37,27 +36,19 @@ class BackwardConsumer {
         held_row_values_.pin();
         row_values_.release_if(walk_.tiles.size() == 0);
       }
-      const int heads = C.key_major ? parameters_.schedule.head_step : 1;
-#pragma unroll 1
-      for (int member = 0; member < heads; ++member) {
-        begin_head(work, member);
-#pragma unroll 1
-        for (int index = walk_.tiles.begin; index < walk_.tiles.end; ++index) {
-          step(work, member, index, member == heads - 1 && index == walk_.tiles.end - 1);
-        }
-        scores_.end_head();
+      if constexpr (C.is_ordered) {
+        walk_tile_by_tile(work);
+      } else {
+        walk_head_by_head(work);
       }
       held_rows_.keep_until_here();
       held_row_values_.keep_until_here();
-      rows_.release();
       if constexpr (C.adds_dq) {
-        tile::reclaim_slice();
-      }
-      scores_.write(parameters_, thread_rows(work, warp_), visible(work), row_gradient_, dv_,
-                    shared_.scratch(warp_));
-      // Giving the item's slot back says that its additions are done.
-      if constexpr (C.adds_dq) {
-        ptx::wait_for_bulk_writes();
+        hand_over_rows(work);
+      } else {
+        rows_.release();
+        write_gradients(parameters_, work, warp_, scores_, row_gradient_, dv_,
+                        shared_.scratch(warp_));
       }
     });
   }
@@ -67,11 +58,38 @@ class BackwardConsumer {
   using Scores = tile::Accumulator<C.tile_columns>;
   using Rounded = tile::RegisterTile<C.type, C.tile_columns>;
 
-  TILEWISE_INLINE void begin_head(const Work& work, int member) {
-    first_query_tile_ = parameters_.tiles.first_of(problem_, work, work.head + member);
+  // These are `for_each_step`'s two orders.
+  TILEWISE_INLINE void walk_head_by_head(const Work& work) {
+    const int heads = C.key_major ? parameters_.schedule.head_step : 1;
+#pragma unroll 1
+    for (int member = 0; member < heads; ++member) {
+      begin_head(work, member, walk_.tiles.begin);
+#pragma unroll 1
+      for (int index = walk_.tiles.begin; index < walk_.tiles.end; ++index) {
+        step(work, member, index, member == heads - 1 && index == walk_.tiles.end - 1);
+      }
+      scores_.end_head();
+    }
+  }
+
+  // Only a variant would tell the heads apart, and with one an item has a single head.
+  TILEWISE_INLINE void walk_tile_by_tile(const Work& work) {
+    const int heads = Variant::kHasParts ? 1 : parameters_.schedule.head_step;
+    begin_head(work, 0, walk_.tiles.end - 1);
+#pragma unroll 1
+    for (int index = walk_.tiles.end - 1; index >= walk_.tiles.begin; --index) {
+#pragma unroll 1
+      for (int member = 0; member < heads; ++member) {
+        step(work, member, index, member == heads - 1 && index == walk_.tiles.begin);
+      }
+    }
+    scores_.end_head();
+  }
+
+  TILEWISE_INLINE void begin_head(const Work& work, int member, int first_index) {
     scores_.begin_head(parameters_, thread_rows(work, warp_), work.head + member,
-                       first_query_tile_);
-    fetch_operands(walk_.tiles.begin);
+                       parameters_.tiles.first_of(problem_, work, work.head + member));
+    fetch_operands(first_index);
   }
 
   // Few tiles need it, so it is not kept in registers.
@@ -80,7 +98,7 @@ class BackwardConsumer {
   }
 
   TILEWISE_INLINE void fetch_operands(int index) {
-    if (Variant::kBufferBytes > 0 && index < walk_.tiles.end) {
+    if (Variant::kBufferBytes > 0 && walk_.tiles.contains(index)) {
       const Visit<C.listed> visit(parameters_.lists, index);
       scores_.fetch(problem_.features, shared_.operands(warp_), visit.tile() * C.tile_columns,
                     visit.is_masked());
@@ -128,12 +146,12 @@ class BackwardConsumer {
       rounded.round_from(gradients);
       rounded.pin();
     }
-    fetch_operands(index + 1);
-    accumulate(weights, rounded, visit.tile());
+    fetch_operands(C.is_ordered ? index - 1 : index + 1);
+    accumulate(weights, rounded);
   }
 
   // dV's product covers the wait for the other warpgroup's dS, and dK's covers the store of dQ.
-  TILEWISE_INLINE void accumulate(const Scores& weights, const Rounded& gradients, int tile) {
+  TILEWISE_INLINE void accumulate(const Scores& weights, const Rounded& gradients) {
     if constexpr (C.adds_dq) {
       share(gradients);
     }
@@ -154,8 +172,7 @@ class BackwardConsumer {
     if constexpr (C.adds_dq) {
       tile::await<C.writes_rows ? 1 : 0>(dq);
       exchange_.release();
-      tile::add_slice_in_bulk(dq, parameters_.tiles.slice_of(first_query_tile_ + tile, warp_),
-                              shared_.scratch(warp_));
+      hand_over_dq(dq);
     }
     tile::await<0>(row_gradient_);
     columns_.release();
@@ -185,6 +202,53 @@ class BackwardConsumer {
                                                  kCutsQueries ? 0 : group_);
   }
 
+  TILEWISE_INLINE void hand_over_dq(tile::Accumulator<kDqColumns>& dq) {
+    scratch_.wait_until_filled();
+    const DqStep step = C.finishes_dq() ? shared_.books().dq_step : DqStep::Add;
+    if (!C.finishes_dq() || __builtin_expect(!ptx::any_lane(step != DqStep::Add), true)) {
+      dq.store(shared_.scratch(warp_));
+    } else {
+      if (ptx::any_lane(step == DqStep::FinishSums)) {
+        dq.add(shared_.scratch(warp_));
+      }
+      const float* offsets = shared_.query_arrays(columns_.stage()) + kOffset * C.tile_columns +
+                             warp_ * tile::kWarpRows % C.tile_columns +
+                             tile::fragment_row(ptx::fresh_lane(), 0);
+      dq.scale_rows({problem_.scale.narrow, problem_.scale.narrow});
+      dq.clear_rows({sees_nothing(offsets[0]), sees_nothing(offsets[8])});
+      __syncwarp();
+      tile::round_into(shared_.staged_dq(warp_), 0, dq);
+    }
+    release_scratch();
+  }
+
+  TILEWISE_INLINE void hand_over_rows(const Work& work) {
+    if constexpr (C.stages_rows()) {
+      const int first_row = warp_ % 4 * tile::kWarpRows;
+      scores_.complete(problem_, visible(work), row_gradient_, dv_, [](const auto&, bool) {});
+      if constexpr (C.writes_rows) {
+        exchange_.wait_until_empty();  // every product that reads K is done
+        tile::round_into(shared_.rows(rows_.stage())[group_], first_row, row_gradient_);
+      }
+      scratch_.wait_until_filled();
+      if constexpr (C.writes_dv) {
+        tile::round_into(shared_.staged_dv()[group_], first_row, dv_);
+      }
+    } else {
+      scratch_.wait_until_filled();
+      write_gradients(parameters_, work, warp_, scores_, row_gradient_, dv_,
+                      shared_.scratch(warp_));
+    }
+    release_scratch();
+    rows_.advance();  // the writer releases them
+  }
+
+  TILEWISE_INLINE void release_scratch() {
+    ptx::fence_async_proxy();
+    __syncwarp();
+    scratch_.release();
+  }
+
   TILEWISE_INLINE const auto& rows() const { return shared_.rows(rows_.stage())[group_]; }
   TILEWISE_INLINE const auto& row_values() const {
     return shared_.row_values(row_values_.stage())[group_];
@@ -204,9 +268,9 @@ class BackwardConsumer {
   tile::Cursor<C.column_stages> columns_;
   tile::Cursor<C.column_value_stages> column_values_;
   tile::Cursor<1> exchange_;
+  tile::Cursor<1> scratch_;
 
   core::TileWalk walk_;
-  core::i64 first_query_tile_ = 0;
   Gradients scores_;
   tile::RegisterTile<C.type, core::lesser(C.held_columns, C.head_dim)> held_rows_;
   tile::RegisterTile<C.type, core::lesser(C.held_columns, C.value_dim)> held_row_values_;

@@ -3,8 +3,7 @@
 // sums dV; the second works out dP and sums dK.
 #pragma once
 
-#include "cuda/kernels/score_gradients.cuh"
-#include "cuda/kernels/sm90/backward_shared.cuh"
+#include "cuda/kernels/sm90/backward_results.cuh"
 
 namespace tilewise::kernels::sm90 {
 
@@ -37,8 +36,7 @@ class PairedConsumer {
         }
       }
       held_.keep_until_here();
-      scores_.write(parameters_, thread_rows(work, warp_ % 4), visible(work), sums_, sums_,
-                    shared_.scratch(warp_));
+      write_gradients(parameters_, work, warp_ % 4, scores_, sums_, sums_, shared_.scratch(warp_));
     });
   }
 

@@ -1,8 +1,9 @@
 // The producer warpgroup of a backward pass. One warp claims work and streams the columns, one
-// streams the column values, one loads the rows, and one tells a relay which items are done.
+// streams the column values, one loads the rows, and one writes results if the pass adds up dQ.
+// In an ordered pass the first streams both, and the second tells other blocks how far this one is.
 #pragma once
 
-#include "cuda/kernels/sm90/backward_shared.cuh"
+#include "cuda/kernels/sm90/backward_writer.cuh"
 #include "cuda/ptx/flags.cuh"
 #include "cuda/tile/loaders.cuh"
 
@@ -12,17 +13,24 @@ template <BackwardConfig C, class Shared>
 class BackwardProducer {
  public:
   TILEWISE_INLINE BackwardProducer(const BackwardParameters& parameters, Shared shared)
-      : parameters_(parameters), problem_(parameters.problem.forward), shared_(shared) {}
+      : parameters_(parameters),
+        problem_(parameters.problem.forward),
+        shared_(shared),
+        value_stages_(shared.books().column_values) {}
 
   TILEWISE_INLINE void run(int warp) {
     if (warp == 0) {
       claim_work_and_load_columns();
     } else if (warp == 1) {
-      load_column_values();
+      if constexpr (C.is_ordered) {
+        publish_progress();
+      } else {
+        load_column_values();
+      }
     } else if (warp == 2) {
       load_rows();
     } else if constexpr (C.adds_dq) {
-      flag_finished_items();
+      BackwardWriter<C, Shared>(parameters_, shared_).run();
     }
   }
 
@@ -32,50 +40,40 @@ class BackwardProducer {
     WorkQueue& queue = shared_.books().work;
     WorkCursor slots(queue.barriers);
     tile::Cursor<C.column_stages> stages(shared_.books().columns);
-    for_each_claimed(schedule.items(), parameters_.claimed_items, [&](core::u32 rank) {
-      const core::u32 turns = C.key_major ? 1 : schedule.turns();
+    for_each_claimed<C.is_ordered>(
+        schedule.items(), parameters_.claimed_items, [&](core::u32 rank) {
+          const core::u32 turns = C.key_major ? 1 : schedule.turns();
 #pragma unroll 1
-      for (core::u32 turn = 0; turn < turns; ++turn) {
-        Work work;
-        if constexpr (C.adds_dq) {
-          const core::u32 item = item_at<C.listed>(parameters_.lists, rank);
-          work.slot = static_cast<int>(schedule.tile_number<Side::Keys>(item));
-        }
-        if (!find_work<C.listed, C.side()>(parameters_, problem_, rank, turn, C.tile_rows(),
-                                           C.tile_columns, work)) {
-          flag_as_added(work.slot);
-        } else {
-          const Work& announced = queue.slots[slots.stage()];
-          announce(queue, slots, work);
-          __syncwarp();
-          if (C.key_major && parameters_.relay.is_on()) {
-            wait_until_prepared(announced);
+          for (core::u32 turn = 0; turn < turns; ++turn) {
+            Work work;
+            if constexpr (C.adds_dq) {
+              const core::u32 item = item_at<C.listed>(parameters_.lists, rank);
+              work.slot = static_cast<int>(schedule.tile_number<Side::Keys>(item));
+            }
+            if (!find_work<C.listed, C.side()>(parameters_, problem_, rank, turn, C.tile_rows(),
+                                               C.tile_columns, work)) {
+              flag_as_added(work.slot);
+            } else {
+              const Work& announced = queue.slots[slots.stage()];
+              announce(queue, slots, work);
+              __syncwarp();
+              if (C.key_major && parameters_.relay.is_on()) {
+                wait_until_prepared(announced);
+              }
+              load_columns(announced, stages);
+            }
           }
-          load_columns(announced, stages);
-        }
-      }
-    });
+        });
     announce(queue, slots, Work{});
     // A relay has not waited yet, and the next kernel waits only for this one.
     ptx::wait_for_previous_kernel();
   }
 
-  TILEWISE_INLINE void flag_finished_items() {
-    WorkQueue& queue = shared_.books().work;
-    for (WorkCursor slots(queue.barriers);;) {
-      slots.wait_until_filled();
-      const Work& work = queue.slots[slots.stage()];
-      const int flag = work.slot;
-      if (ptx::any_lane(work.is_stop())) {
-        return;
-      }
-      slots.release_and_wait_for_others();
-      flag_as_added(flag);
-    }
-  }
-
   TILEWISE_INLINE void flag_as_added(int flag) const {
-    if (C.adds_dq && parameters_.relay.is_on()) {
+    if constexpr (C.is_ordered) {
+      ptx::set_flag(parameters_.relay.added + flag, Progress::kAll);
+      __syncwarp();
+    } else if (C.adds_dq && parameters_.relay.is_on()) {
       ptx::add_to_flag(parameters_.relay.added + flag, Relay::kRaised);
     }
   }
@@ -108,39 +106,56 @@ class BackwardProducer {
       tile::load_rows<C.granule>(shared_.columns(stages.stage()), &parameters_.column_map,
                                  C.key_major ? problem_.q : problem_.k, span, problem_.head_dim,
                                  stages.filled());
+      if constexpr (C.is_ordered) {
+        value_stages_.wait_until_empty();
+        load_column_value_tile(span);
+        value_stages_.advance();
+      }
     });
   }
 
   TILEWISE_INLINE void load_column_values() {
-    tile::Cursor<C.column_value_stages> stages(shared_.books().column_values);
     for_each_announced(shared_.books().work, [&](const Work& work) {
-      for_each_column_tile(work, stages, [&](const tile::RowSpan& span, int) {
-        tile::load_rows<C.granule>(shared_.column_values(stages.stage()),
-                                   &parameters_.column_value_map,
-                                   C.key_major ? parameters_.problem.d_out : problem_.v, span,
-                                   problem_.value_dim, stages.filled());
-      });
+      for_each_column_tile(work, value_stages_,
+                           [&](const tile::RowSpan& span, int) { load_column_value_tile(span); });
     });
+  }
+
+  TILEWISE_INLINE void load_column_value_tile(const tile::RowSpan& span) {
+    tile::load_rows<C.granule>(shared_.column_values(value_stages_.stage()),
+                               &parameters_.column_value_map,
+                               C.key_major ? parameters_.problem.d_out : problem_.v, span,
+                               problem_.value_dim, value_stages_.filled());
+  }
+
+  // Setting a flag takes half a step, which the writer cannot spare.
+  TILEWISE_INLINE void publish_progress() {
+    for (tile::Cursor<2> reports(shared_.books().reports);; reports.release()) {
+      reports.wait_until_filled();
+      const Progress progress = shared_.books().progress[reports.stage()];
+      if (ptx::any_lane(progress.steps == 0)) {
+        return;
+      }
+      ptx::set_flag(parameters_.relay.added + progress.item, progress.steps);
+    }
   }
 
   // Keys meet the queries of every head in their group.
   template <class Cursor, class Load>
   TILEWISE_INLINE void for_each_column_tile(const Work& work, Cursor& stages, const Load& load) {
     const core::Sequence& sequence = work.sequence;
-#pragma unroll 1
-    for (int member = 0; member < (C.key_major ? parameters_.schedule.head_step : 1); ++member) {
-      const int head = C.key_major ? work.head + member : work.head / problem_.group_size();
-#pragma unroll 1
-      for (int step = work.walk.tiles.begin; step < work.walk.tiles.end; ++step, stages.advance()) {
-        const int tile = Visit<C.listed>(parameters_.lists, step).tile();
-        const int first = tile * C.tile_columns;
-        const tile::RowSpan span = {
-            work.batch, head, (C.key_major ? sequence.q_start : sequence.k_start) + first,
-            min((C.key_major ? sequence.queries : sequence.keys) - first, C.tile_columns)};
-        stages.wait_until_empty();
-        load(span, tile);
-      }
-    }
+    const int first_head = C.key_major ? work.head : work.head / problem_.group_size();
+    for_each_step<C>(parameters_, work, [&](int member, int step) {
+      const int tile = Visit<C.listed>(parameters_.lists, step).tile();
+      const int first = tile * C.tile_columns;
+      const tile::RowSpan span = {
+          work.batch, first_head + member,
+          (C.key_major ? sequence.q_start : sequence.k_start) + first,
+          min((C.key_major ? sequence.queries : sequence.keys) - first, C.tile_columns)};
+      stages.wait_until_empty();
+      load(span, tile);
+      stages.advance();
+    });
   }
 
   TILEWISE_INLINE void load_rows() {
@@ -195,6 +210,7 @@ class BackwardProducer {
   const BackwardParameters& parameters_;
   const core::AttentionProblem& problem_;
   Shared shared_;
+  tile::Cursor<C.column_value_stages> value_stages_;
 };
 
 }  // namespace tilewise::kernels::sm90

@@ -1,8 +1,7 @@
 // The backward kernel's shared memory. BackwardShape says what rows and columns are.
 #pragma once
 
-#include "cuda/kernels/backward_parameters.hpp"
-#include "cuda/kernels/sm90/backward_config.hpp"
+#include "cuda/kernels/sm90/backward_steps.cuh"
 #include "cuda/kernels/sm90/work_queue.cuh"
 #include "cuda/tile/warpgroup_products.cuh"
 
@@ -25,14 +24,21 @@ class BackwardShared {
     tile::PipelineBarriers<C.column_stages> columns;  // and their arrays, if they are queries
     tile::PipelineBarriers<C.column_value_stages> column_values;
     tile::PipelineBarriers<1> gradients;  // dS, which both warpgroups write and read
+    tile::PipelineBarriers<1> scratch;    // which is "filled" when the writer offers it
+    tile::PipelineBarriers<2> reports;
+    Progress progress[2];
+    Neighbours neighbours;  // the writer's, which has few registers
+    DqStep dq_step;
 
     TILEWISE_INLINE void init() {
-      work.barriers.init(C.kWarps + 2 + int{C.adds_dq});
-      rows.init(4 * C.row_tiles(), C.row_tiles());
+      work.barriers.init(C.kWarps + 2 + int{C.adds_dq && !C.is_ordered});
+      rows.init(C.adds_dq ? 1 : 4 * C.row_tiles(), C.row_tiles());
       row_values.init(4 * C.row_tiles(), C.row_tiles());
       columns.init(C.kWarps);
       column_values.init(C.kWarps);
       gradients.init(C.kWarps, C.kWarps);
+      scratch.init(C.kWarps);
+      reports.init(1);
     }
   };
 
@@ -59,6 +65,11 @@ class BackwardShared {
   TILEWISE_INLINE core::u8* scratch(int warp) const {
     return memory_ + kScratch + warp * C.scratch_bytes();
   }
+  TILEWISE_INLINE auto& staged_dq(int warp) const {
+    return *reinterpret_cast<tile::SharedTile<C.type, tile::kWarpRows, tile::kPanelColumns>*>(
+        scratch(warp));
+  }
+  TILEWISE_INLINE RowValueTile* staged_dv() const { return at<RowValueTile>(kScratch); }
   TILEWISE_INLINE core::u8* operands(int warp) const {
     return memory_ + kOperands + warp * kOperandBytes;
   }

@@ -36,7 +36,7 @@ class Float8Consumer {
       }
       write_rows<C, Variant>(parameters_, work, thread_rows(work, warp_, pack_of<C>(parameters_)),
                              {softmax_.statistics(0), softmax_.statistics(1)}, output_,
-                             shared_.per_warp[warp_]);
+                             shared_.scratch(warp_));
     });
   }
 
@@ -203,7 +203,7 @@ class Float8Consumer {
     }
   }
 
-  TILEWISE_INLINE core::u8* operand_buffer() { return shared_.per_warp[warp_] + C.scratch_bytes(); }
+  TILEWISE_INLINE core::u8* operand_buffer() { return shared_.operands(warp_); }
 
   const ForwardParameters& parameters_;
   const core::AttentionProblem& problem_;

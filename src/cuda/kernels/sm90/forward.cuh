@@ -16,19 +16,24 @@ TILEWISE_INLINE void forward(const ForwardParameters& parameters) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   if (threadIdx.x == 0) {
+    if constexpr (C.q_granule == tile::kByTma) {
+      ptx::prefetch_tensor_map(&parameters.q_map);
+    }
+    if constexpr (C.kv_granule == tile::kByTma) {
+      ptx::prefetch_tensor_map(&parameters.k_map);
+      ptx::prefetch_tensor_map(&parameters.v_map);
+    }
     shared.init();
     ptx::fence_async_proxy();
   }
   __syncthreads();
   if constexpr (C.paged) {
     __builtin_assume(parameters.problem.batch.k_offsets.data == nullptr);
-    if (!parameters.follows_decode) {
-      ptx::wait_for_previous_kernel();
-    }
   }
-  if constexpr (C.paged || C.output == OutputPath::Splits) {
-    ptx::allow_next_kernel();
+  if (!C.paged || !parameters.follows_decode) {
+    ptx::wait_for_previous_kernel();
   }
+  ptx::allow_next_kernel();
 
   constexpr bool kGathers = C.q_granule != tile::kByTma || C.kv_granule != tile::kByTma;
   constexpr int kProducerRegisters = C.warpgroups == 3                      ? 32

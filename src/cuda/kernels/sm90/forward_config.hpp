@@ -12,6 +12,7 @@ struct ForwardConfig : ForwardShape {
   int chunk_columns = 0;  // FP8 only: of V in one product
   bool q_in_registers = false;
   bool takes_turns = false;
+  int staged_panels = 0;  // of each warp's output, which TMA stores
 
   static constexpr int kTransposedStages = 2;
 
@@ -21,6 +22,10 @@ struct ForwardConfig : ForwardShape {
   [[nodiscard]] TILEWISE_INLINE constexpr int score_columns() const { return tile_columns; }
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_rows() const {
     return warpgroups * tile::kWarpgroupRows;
+  }
+  // See Schedule. Two warpgroups would meet as many tiles of keys either way.
+  [[nodiscard]] TILEWISE_INLINE constexpr int unit_rows() const {
+    return warpgroups == 3 && !listed && !is_float8() ? tile::kWarpgroupRows : 0;
   }
   [[nodiscard]] TILEWISE_INLINE constexpr int consumer_warps() const { return 4 * warpgroups; }
   // A gather takes long enough to be worth the producers' spare warp, unless that transposes V.
@@ -43,7 +48,7 @@ struct ForwardConfig : ForwardShape {
   [[nodiscard]] TILEWISE_INLINE constexpr int scratch_bytes() const {
     const bool roomy =
         tile_bytes() + 512 * consumer_warps() + kBookkeepingBytes <= kSharedMemoryBytes;
-    return roomy ? 512 : 256;
+    return staged_panels > 0 ? staged_panels * tile::kWarpPanelBytes : roomy ? 512 : 256;
   }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int shared_bytes(int operand_bytes_per_warp) const {

@@ -8,6 +8,7 @@
 #include "cuda/kernels/forward_results.cuh"
 #include "cuda/kernels/sm90/forward_shared.cuh"
 #include "cuda/tile/lazy_softmax.cuh"
+#include "cuda/tile/tma_store.cuh"
 
 namespace tilewise::kernels::sm90 {
 
@@ -26,45 +27,16 @@ class ForwardConsumer {
         values_(shared.v_barriers) {}
 
   TILEWISE_INLINE void run() {
-    if (!begin_work(slots_)) {
-      return;
-    }
     if (group_ == C.warpgroups - 1) {
       pass_turn<C>(group_);
     }
-    Scores scores;
-    float shrink[2];
-    keys_.wait_until_filled();
-    start_scores(scores);
-    const Visit<C.listed> first(parameters_.lists, step_);
-    tile::await<0>(scores);
-    start_weighing<kFirstEarly>(first, scores, shrink);
-    finish_weighing<kFirstEarly>(scores);
-    softmax_.lift_ceilings();
-    output_.clear();
-
-    while (true) {
-      while (step_ < walk_.tiles.end) {
-        if (step<kUsuallyEarly>(scores, shrink)) {
-          output_.scale_rows(shrink);
-        }
+    do {
+      if (begin_work(slots_)) {
+        attend();
       }
-      if constexpr (C.q_in_registers) {
-        q_registers_.keep_until_here();
-      }
-      const tile::LazySoftmax finished = softmax_;
-      auto next_slot = slots_;
-      next_slot.advance();
-      if (!begin_work(next_slot)) {
-        start_output();
-        tile::await<0>(output_);
-        end_work(finished);
-        return;
-      }
-      step<kFirstEarly>(scores, shrink);
-      softmax_.lift_ceilings();
-      end_work(finished);
-      output_.clear();
+    } while (kSitsOut && sit_out());
+    if constexpr (C.staged_panels > 0) {
+      ptx::wait_for_bulk_reads();
     }
   }
 
@@ -83,10 +55,96 @@ class ForwardConsumer {
   static constexpr int kFirstEarly = Variant::kDropsWeights ? kScores : 0;
   // Three warpgroups have too few registers for what only the tiles at an edge need.
   static constexpr bool kKeepsVisible = C.warpgroups < 3 || C.takes_shares;
+  // Of two, the other would be no faster for it.
+  static constexpr bool kSitsOut = C.warpgroups == 3;
   static constexpr bool kScalesFirst = C.scales_first || Variant::kTransformsScores;
 
-  template <int kEarly>
-  TILEWISE_INLINE bool step(Scores& scores, float (&shrink)[2]) {
+  // Takes the item that has begun, and those after it for as long as they have rows here.
+  TILEWISE_INLINE void attend() {
+    const auto nothing = [](const auto&...) {};
+    Scores scores;
+    keys_.wait_until_filled();
+    await_turn<C>(group_);
+    start_scores(scores);
+    pass_turn<C>(group_);
+    const Visit<C.listed> first(parameters_.lists, step_);
+    tile::await<0>(scores);
+    weigh<kFirstEarly>(first, scores, nothing, nothing);
+
+    while (true) {
+      softmax_.lift_ceilings();
+      output_.clear();
+      while (step_ < walk_.tiles.end) {
+        step(scores);
+      }
+      if constexpr (C.q_in_registers) {
+        q_registers_.keep_until_here();
+      }
+      const tile::LazySoftmax finished = softmax_;
+      const auto finish_item = [&] {
+        finish_output();
+        end_work(finished);
+      };
+      auto next_slot = slots_;
+      next_slot.advance();
+      if (!begin_work(next_slot)) {
+        start_output();
+        finish_item();
+        return;
+      }
+      weigh<kFirstEarly>(multiply(scores), scores, nothing, finish_item);
+    }
+  }
+
+  // Lets an item pass that has no rows for this warpgroup. False if no work is left.
+  TILEWISE_INLINE bool sit_out() {
+    const Work& work = shared_.work.slots[slots_.stage()];
+    if (ptx::any_lane(work.is_stop())) {
+      return false;
+    }
+    queries_.wait_until_filled();
+    queries_.release();
+#pragma unroll 1
+    for (int steps = ptx::uniform(work.walk.tiles.size()); steps > 0; --steps) {
+      keys_.wait_until_filled();
+      keys_.release();
+      await_turn<C>(group_);
+      pass_turn<C>(group_);
+      values_.wait_until_filled();
+      values_.release();
+    }
+    slots_.release();
+    return true;
+  }
+
+  TILEWISE_INLINE void step(Scores& scores) {
+    const Visit<C.listed> visit = multiply(scores);
+    const auto finish = [&] { finish_output(); };
+    if constexpr (kUsuallyEarly == 0) {
+      const auto shrink = [&](const float(&factors)[2]) {
+        tile::await<0>(output_);
+        output_.scale_rows(factors);
+        output_.pin();
+      };
+      weigh<0>(visit, scores, shrink, finish);
+    } else {
+      // That wait would hold up the early exponentials.
+      bool shrinks = false;
+      float kept[2];
+      const auto shrink_later = [&](const float(&factors)[2]) {
+        shrinks = true;
+        kept[0] = factors[0];
+        kept[1] = factors[1];
+      };
+      weigh<kUsuallyEarly>(visit, scores, shrink_later, finish);
+      if (shrinks) {
+        output_.scale_rows(kept);
+      }
+    }
+  }
+
+  // Starts both products, and waits for the first.
+  TILEWISE_INLINE Visit<C.listed> multiply(Scores& scores) {
     output_.pin();
     weights_.pin();
     keys_.wait_until_filled();
@@ -96,21 +154,29 @@ class ForwardConsumer {
     pass_turn<C>(group_);
     const Visit<C.listed> visit(parameters_.lists, step_);
     tile::await<1>(scores);
-    const bool shrinks = start_weighing<kEarly>(visit, scores, shrink);
+    return visit;
+  }
+
+  // Turns products into weights. After the first kEarly, `finish` must free the last tile's.
+  template <int kEarly, class Shrink, class Finish>
+  TILEWISE_INLINE void weigh(Visit<C.listed> visit, Scores& scores, const Shrink& shrink,
+                             const Finish& finish) {
+    make_scores(visit, scores);
+    softmax_.measure(scores, scale(), shrink);
+    softmax_.exponentiate<0, kEarly>(scores, scale());
+    variant_.drop(problem_.features, scores, visit.tile() * C.tile_columns);
     scores.pin();
     if constexpr (kEarly > 0) {
       softmax_.finish_exponentials();
     }
-    tile::await<0>(output_);
-    values_.release();
-    finish_weighing<kEarly>(scores);
-    return shrinks;
-  }
-
-  template <int kEarly>
-  TILEWISE_INLINE void finish_weighing(Scores& scores) {
+    finish();
     softmax_.exponentiate<kEarly, kScores>(scores, scale());
     weights_.template round_from<Variant::kDropsWeights>(scores);
+  }
+
+  TILEWISE_INLINE void finish_output() {
+    tile::await<0>(output_);
+    values_.release();
   }
 
   [[nodiscard]] TILEWISE_INLINE float scale() const {
@@ -130,10 +196,8 @@ class ForwardConsumer {
     tile::start_adding_product(output_, weights_, shared_.v[values_.stage()]);
   }
 
-  // Turns the current tile's products into scores, and the first kEarly of them into weights. Moves
-  // on to the next tile, and returns whether the output must shrink.
-  template <int kEarly>
-  TILEWISE_INLINE bool start_weighing(Visit<C.listed> visit, Scores& scores, float (&shrink)[2]) {
+  // Turns the current tile's products into scores, and moves on to the next tile.
+  TILEWISE_INLINE void make_scores(Visit<C.listed> visit, Scores& scores) {
     const int first_key = visit.tile() * C.tile_columns;
     const bool is_last = ++step_ == walk_.tiles.end;
     keys_.release();
@@ -156,10 +220,6 @@ class ForwardConsumer {
     if (visit.is_mixed()) {
       hide_unlisted<false>(scores, problem_.blocks, rows_of(*work_), first_key);
     }
-    const bool shrinks = softmax_.measure(scores, scale(), shrink);
-    softmax_.exponentiate<0, kEarly>(scores, scale());
-    variant_.drop(problem_.features, scores, first_key);
-    return shrinks;
   }
 
   TILEWISE_INLINE void find_visible(const tile::ThreadRows& rows) {
@@ -175,14 +235,16 @@ class ForwardConsumer {
     }
   }
 
+  // False if the slot has no rows for this warpgroup to take.
   TILEWISE_INLINE bool begin_work(WorkCursor slot) {
     slot.wait_until_filled();
     const Work& work = shared_.work.slots[slot.stage()];
-    if (ptx::any_lane(work.is_stop())) {
+    if (ptx::any_lane(kSitsOut ? work.first_row + group_ * tile::kWarpgroupRows >= work.rows
+                               : work.is_stop())) {
       return false;
     }
-    walk_ = uniform_walk(work);
     work_ = &work;
+    walk_ = uniform_walk(work);
     step_ = walk_.tiles.begin;
     softmax_ = {};
     tile::ThreadRows rows = rows_of(work);
@@ -209,8 +271,19 @@ class ForwardConsumer {
     const Work& work = shared_.work.slots[slots_.stage()];
     const tile::RowStatistics statistics[2] = {softmax.statistics(0), softmax.statistics(1)};
     const float maxima[2] = {softmax.greatest(0, scale()), softmax.greatest(1, scale())};
-    write_rows<C, Variant>(parameters_, work, rows_of(work), statistics, output_,
-                           shared_.per_warp[warp_], 0, maxima);
+    if constexpr (C.staged_panels > 0) {
+      const int first = work.first_row + warp_ * tile::kWarpRows;
+      const auto store = [&] {
+        tile::store_through<C.out_type, C.staged_panels>(
+            shared_.scratch(warp_), output_, &parameters_.out_map, problem_.out,
+            {work.batch, work.head, work.sequence.q_start + first,
+             min(work.rows - first, tile::kWarpRows)});
+      };
+      write_rows_by<C, Variant>(store, problem_, rows_of(work), statistics, maxima, output_);
+    } else {
+      write_rows<C, Variant>(parameters_, work, rows_of(work), statistics, output_,
+                             shared_.scratch(warp_), 0, maxima);
+    }
     __syncwarp();
     slots_.release();
   }
@@ -219,7 +292,7 @@ class ForwardConsumer {
     return thread_rows(work, warp_, pack_of<C>(parameters_));
   }
 
-  TILEWISE_INLINE core::u8* operand_buffer() { return shared_.per_warp[warp_] + C.scratch_bytes(); }
+  TILEWISE_INLINE core::u8* operand_buffer() { return shared_.operands(warp_); }
 
   const ForwardParameters& parameters_;
   const core::AttentionProblem& problem_;

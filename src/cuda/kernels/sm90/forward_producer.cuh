@@ -50,10 +50,6 @@ class ForwardProducer {
   }
 
   TILEWISE_INLINE void load_values() {
-    if constexpr (C.kv_granule == tile::kByTma) {
-      ptx::prefetch_tensor_map(&parameters_.k_map);
-      ptx::prefetch_tensor_map(&parameters_.v_map);
-    }
     tile::Cursor<C.stages> stages(shared_.v_barriers);
     for_each_announced(shared_.work, [&](const Work& work) {
       // A tile is transposed while the next one arrives.
@@ -133,9 +129,6 @@ class ForwardProducer {
   }
 
   TILEWISE_INLINE void load_queries() {
-    if constexpr (C.q_granule == tile::kByTma) {
-      ptx::prefetch_tensor_map(&parameters_.q_map);
-    }
     u32 parity = 1;
     for_each_announced(shared_.work, [&](const Work& work) {
       if (!C.is_float8() || warp_ == 2) {

@@ -22,8 +22,8 @@ struct ForwardShared : TransposedValues<C> {
   tile::SharedTile<C.type, tile::kWarpgroupRows, C.head_dim> q[C.warpgroups];
   tile::SharedTile<C.type, C.tile_columns, C.head_dim> k[C.stages];
   tile::SharedTile<C.type, C.tile_columns, C.value_dim> v[C.stages];
-  // Each warp's scratch for its output, then its buffer for the variant's operands.
-  alignas(128) core::u8 per_warp[C.consumer_warps()][C.scratch_bytes() + kOperandBytes];
+  // Each warp's scratch for its output, then each one's buffer for the variant's operands.
+  alignas(1024) core::u8 buffers[C.consumer_warps() * (C.scratch_bytes() + kOperandBytes)];
   WorkQueue work;
 
   // Each warpgroup's Q has its own barriers, so the next Q can arrive as soon as it is done.
@@ -31,6 +31,11 @@ struct ForwardShared : TransposedValues<C> {
   tile::PipelineBarriers<C.stages> k_barriers;
   tile::PipelineBarriers<C.stages> v_barriers;
   tile::PipelineBarriers<C.kTransposedStages> transposed_barriers;
+
+  TILEWISE_INLINE core::u8* scratch(int warp) { return buffers + warp * C.scratch_bytes(); }
+  TILEWISE_INLINE core::u8* operands(int warp) {
+    return scratch(C.consumer_warps()) + warp * kOperandBytes;
+  }
 
   TILEWISE_INLINE void init() {
 #pragma unroll

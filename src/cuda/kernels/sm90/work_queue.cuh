@@ -26,7 +26,7 @@ TILEWISE_INLINE void announce(WorkQueue& queue, WorkCursor& cursor, const Work& 
 
 template <class Handler>
 TILEWISE_INLINE void for_each_announced(WorkQueue& queue, const Handler& handle) {
-  for (WorkCursor cursor(queue.barriers);; cursor.release()) {
+  for (WorkCursor cursor(queue.barriers);;) {
     cursor.wait_until_filled();
     const Work& work = queue.slots[cursor.stage()];
     if (ptx::any_lane(work.is_stop())) {
@@ -34,6 +34,8 @@ TILEWISE_INLINE void for_each_announced(WorkQueue& queue, const Handler& handle)
     }
     handle(work);
     __syncwarp();
+    cursor.release();
+    __syncwarp();  // or ptxas may doubt that any warp is converged, and use no uniform registers
   }
 }
 

@@ -55,9 +55,8 @@ int registers_left(const BackwardConfig& config, const PassRequest& request, int
 // hold what they can of K and V. A column takes a quarter of a register.
 void hold_rows(Choice& kernel, const PassRequest& request) {
   BackwardConfig& config = kernel.config;
-  if (is_plain(kernel) && config.key_major && config.differentiates && config.tile_columns == 64) {
-    const int for_more_stages = config.adds_dq ? 0 : 8;
-    const int left = registers_left(config, request, config.summed_columns()) - for_more_stages;
+  if (is_plain(kernel) && config.tile_columns == 64) {
+    const int left = registers_left(config, request, config.summed_columns());
     config.held_columns = std::clamp(left / 8 * 16, 0, 64);
   }
 }
@@ -83,12 +82,28 @@ Choice only_dv(Choice kernel) {
   return kernel;
 }
 
+BackwardKernel with_staging(const BackwardKernel& fitted, const PassRequest& request) {
+  Choice kernel = {*fitted.on_hopper(), fitted.parts()};
+  BackwardConfig& config = kernel.config;
+  if (request.tma_can_store && !config.writes_shares) {
+    config.staged_panels =
+        core::ceil_div(std::max(config.head_dim, config.value_dim), tile::kPanelColumns);
+    while (config.staged_panels > 0 && kernel.shared_bytes() > kSharedMemoryBytes) {
+      --config.staged_panels;
+    }
+    config.stores_with_tma = config.staged_panels > 0;
+  }
+  return BackwardKernel(std::move(kernel));
+}
+
 }  // namespace
 
 std::vector<BackwardKernel> fit_pass(const PassRequest& request) {
   Choice kernel = {{request.shape}, request.parts};
   BackwardConfig& config = kernel.config;
   if (config.adds_dq) {
+    config.is_ordered = request.is_ordered;
+    config.stores_with_tma = request.tma_can_store;
     config.tile_columns = config.head_dim <= 64 ? 128 : 64;
     if (config.head_dim > 128 || !fits(kernel, request)) {
       return {};
@@ -99,7 +114,7 @@ std::vector<BackwardKernel> fit_pass(const PassRequest& request) {
   config.tile_columns = 64;
   if (is_plain(kernel) && config.writes_rows && config.writes_dv &&
       request.forced.flag("paired", !fits(kernel, request))) {
-    return {BackwardKernel(paired(kernel, request))};
+    return {with_staging(BackwardKernel(paired(kernel, request)), request)};
   }
   config.tile_columns = 32;
   const bool takes_two = config.writes_rows && config.writes_dv && !fits(kernel, request);
@@ -108,8 +123,7 @@ std::vector<BackwardKernel> fit_pass(const PassRequest& request) {
   if (takes_two) {
     return {with_stages(kernel), with_stages(only_dv(kernel))};
   }
-  hold_rows(kernel, request);
-  return {with_stages(kernel)};
+  return {with_staging(with_stages(kernel), request)};
 }
 
 }  // namespace tilewise::cuda::sm90

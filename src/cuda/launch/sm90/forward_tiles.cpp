@@ -19,6 +19,12 @@ bool fits(const Choice& kernel) {
   return kernel.shared_bytes() <= kernels::sm90::kSharedMemoryBytes;
 }
 
+bool could_stage(Choice kernel) {
+  kernel.config.stages = 2;
+  kernel.config.staged_panels = 1;
+  return fits(kernel);
+}
+
 bool is_narrow(const ForwardConfig& config) {
   return config.head_dim <= 64 && config.value_dim <= 64;
 }
@@ -48,7 +54,8 @@ double worth_of_third(const ForwardConfig& config) {
 
 // Counted in scores. Tall or wide tiles waste some at the edges and the diagonal, and few items
 // leave multiprocessors idle. The constants are fitted to an H100, on other shapes than `bench`'s.
-double time_of(const ForwardConfig& config, const ForwardRequest& request) {
+double time_of(const Choice& kernel, const ForwardRequest& request) {
+  const ForwardConfig& config = kernel.config;
   constexpr int kSamples = 8;
   const core::AttentionProblem& problem = request.problem;
   const Extent extent = typical_extent(problem.batch);
@@ -56,16 +63,28 @@ double time_of(const ForwardConfig& config, const ForwardRequest& request) {
                                    static_cast<int>(extent.keys)};
   const bool has_third = config.warpgroups == 3;
   const int keys_for_a_step = 1700 / std::min(config.head_dim, 160);
-  const int keys_for_an_item = has_third && config.packs_heads ? 530 : 430;
+  const int keys_for_an_item = has_third && config.packs_heads ? 530
+                               : could_stage(kernel)           ? 430
+                                                               : 490;
+  const kernels::Schedule schedule = {.pack = request.pack, .unit_rows = config.unit_rows()};
+  const int rows = static_cast<int>(request.rows);
   const auto time_of_item = [&](i64 tile) {
-    const i64 first = tile * config.tile_rows();
-    const i64 last = std::min(first + config.tile_rows(), request.rows) - 1;
-    const core::Range queries = {static_cast<int>(first / request.pack),
-                                 static_cast<int>(last / request.pack) + 1};
-    const double steps =
-        core::walk_keys(problem.band, sequence, queries, config.tile_columns).tiles.size();
+    kernels::Work work = {.sequence = sequence,
+                          .walk = {},
+                          .first_row = static_cast<int>(tile * config.tile_rows()),
+                          .rows = rows};
+    schedule.shorten_first_tile(work, config.tile_rows());
+    const double steps = schedule
+                             .walk<kernels::Side::Queries>(problem.band, work, config.tile_rows(),
+                                                           config.tile_columns)
+                             .tiles.size();
+    // Each warpgroup that sits an item out saves a fifth of it.
+    const int idle =
+        schedule.unit_rows > 0
+            ? std::max(work.first_row + config.tile_rows() - work.rows, 0) / tile::kWarpgroupRows
+            : 0;
     return (steps * (config.tile_columns + keys_for_a_step) + keys_for_an_item) *
-           config.tile_rows() / (has_third ? worth_of_third(config) : 1);
+           config.tile_rows() / (has_third ? worth_of_third(config) : 1) * (1 - 0.2 * idle);
   };
 
   const i64 tiles = core::ceil_div<i64>(request.rows, config.tile_rows());
@@ -77,8 +96,9 @@ double time_of(const ForwardConfig& config, const ForwardRequest& request) {
   const double rounds = static_cast<double>(tiles) * problem.batch.sequences * problem.heads /
                         request.pack / request.hardware.multiprocessors;
   const double longest = time_of_item(tiles - 1);
-  return is_uneven(problem) ? std::max(usual * rounds + longest / 3, longest)
-                            : usual * std::ceil(rounds);
+  return is_uneven(problem) || schedule.rows_left_out(rows, config.tile_rows()) > 0
+             ? std::max(usual * rounds + longest / 3, longest)
+             : usual * std::ceil(rounds);
 }
 
 // The most keys whose scores and weights fit in registers beside the output.
@@ -172,7 +192,7 @@ Choice fastest_tiling(const ForwardRequest& request) {
     return best;
   }
   const auto consider = [&](Choice other) {
-    if (time_of(other.config, request) < time_of(best.config, request)) {
+    if (time_of(other, request) < time_of(best, request)) {
       best = std::move(other);
     }
   };
@@ -182,7 +202,8 @@ Choice fastest_tiling(const ForwardRequest& request) {
   if (width_is_free) {
     consider(tiled(2, 64));
   }
-  if (worth_of_third(usual) > 0 && (width_is_free || is_narrow(usual) || usual.is_float8())) {
+  if (worth_of_third(usual) > 0 && request.rows > usual.tile_rows() &&
+      (width_is_free || is_narrow(usual) || usual.is_float8())) {
     consider(tiled(3));
   }
   return best;
@@ -203,6 +224,21 @@ void choose_page_loader(ForwardConfig& config, const core::AttentionProblem& pro
 }
 
 }  // namespace
+
+void stage_output(Choice& kernel, const core::AttentionProblem& problem) {
+  ForwardConfig& config = kernel.config;
+  if (config.output != kernels::OutputPath::Vectors || config.packs_heads || config.takes_shares ||
+      config.is_float8() || !tma_can_store(problem.out, problem.batch.q_rows, problem.value_dim)) {
+    return;
+  }
+  config.staged_panels = core::ceil_div(config.value_dim, tile::kPanelColumns);
+  if (!fits(kernel) && !config.paged) {
+    config.stages = 2;
+  }
+  while (!fits(kernel)) {
+    --config.staged_panels;
+  }
+}
 
 Choice fit_forward(const ForwardRequest& request) {
   const core::AttentionProblem& problem = request.problem;
