@@ -147,8 +147,10 @@ class OperandReader<C, kQueries, true> {
       const bool exists = key < keys_ && query < queries_;
       return exists ? to_float<C.type>(__ldg(row + key * operand.column_stride)) : 0.0F;
     } else {
-      const u8* staged = buffer + column * kPitch + overhang<C>(row);
-      return to_float<C.type>(reinterpret_cast<const Value*>(staged)[key]);
+      const u32 own = ptx::opaque(fragment_column(ptx::lane(), 0) * kPitch +
+                                  fragment_row(ptx::lane(), 0) * u32{sizeof(Value)});
+      const u8* staged = buffer + own + fragment_column(0, element) * kPitch + overhang<C>(row);
+      return to_float<C.type>(reinterpret_cast<const Value*>(staged)[fragment_row(0, half)]);
     }
   }
 
