@@ -69,3 +69,20 @@ def test_a_relay_changes_no_result(problem, force):
         # dQ's additions come in no fixed order, so it may be rounded the other way.
         torch.testing.assert_close(found["q"], expected["q"], rtol=2**-7, atol=1e-5)
     torch.cuda.empty_cache()
+
+
+# Few long items leave most multiprocessors to the next kernel, while the last ones still run.
+@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize(("dim", "force"), [(128, ""), (256, ""), (256, "paired=0,spare=3")])
+def test_kernels_that_start_early_read_nothing_unfinished(dim, force, parts):
+    gpu = Maker("cuda", torch.bfloat16)
+    for _ in range(4):
+        arguments = named(gpu.qkv(6000, 1100, batch=1, heads=4, kv_heads=1, dim=dim))
+        d_out = random_d_out(gpu, arguments)
+        with paths.Path("cuda", f"group_parts={parts},{force}".strip(",")).forced():
+            found = gradients(arguments, d_out)
+        # These calls have one pass each, and no shares.
+        with paths.Path("cuda", "group_parts=1").forced():
+            for name in "qkv":
+                expected = gradients(arguments, d_out, wanted=(name,))[name]
+                torch.testing.assert_close(found[name], expected, rtol=2**-7, atol=1e-3)

@@ -93,12 +93,20 @@ struct Relay {
   core::u32* prepared = nullptr;  // null without a relay
   core::u32* added = nullptr;     // of tiles of keys; an ordered pass has them without a relay too
   core::u32 spare_blocks = 0;
-  core::u32 early_tiles = 0;  // the whole GPU prepares these before the pass starts
+  core::u32 first_leaving_block = ~0U;  // of the pass: those from here on leave to finish dQ
+  core::u32 early_tiles = 0;            // the whole GPU prepares these before the pass starts
   core::u32 key_tiles_per_strip = 0;
   int item_heads = 1;
   int key_tile_rows = 0;
 
   [[nodiscard]] TILEWISE_INLINE bool is_on() const { return prepared != nullptr; }
+
+  // A spare block joins the pass when `done` items are. Finishing takes about as long as preparing
+  // did, so it leaves as many before the end. That needs no knowledge of the lengths.
+  [[nodiscard]] TILEWISE_INLINE static core::u32 last_rank_of_spare(core::u32 done,
+                                                                    core::u32 items) {
+    return done < items / 2 ? items - done : 0;
+  }
 
   // The flag of the first tile of keys that a query head's work sees.
   [[nodiscard]] TILEWISE_INLINE core::i64 first_added(const core::AttentionProblem& problem,
@@ -131,7 +139,8 @@ struct BackwardParameters {
   core::u32* claimed_items = nullptr;
   QueryTiles tiles;
   TileLists lists;
-  Relay relay;  // on for the first pass only
+  Relay relay;                // on for the first pass only
+  bool follows_pass = false;  // which starts it only once the queries are prepared
 };
 
 // The most that a launch takes with every driver.

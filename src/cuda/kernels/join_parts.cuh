@@ -3,6 +3,7 @@
 
 #include "cuda/kernels/statistics.cuh"
 #include "cuda/tile/softmax.cuh"
+#include "cuda/tile/store.cuh"
 
 namespace tilewise::kernels {
 
@@ -118,25 +119,10 @@ TILEWISE_INLINE void write_joined_columns(const core::AttentionProblem& problem,
                                           int column, const JoinedColumns& joined) {
   tile::RowStatistics complete = joined.statistics;
   const float weight = Variant::complete(problem.features, at.batch, at.head, complete);
-  struct alignas(4 * core::size_of(kType)) Four {
-    tile::Stored<kType> elements[4];
-  } four;
-#pragma unroll
-  for (int offset = 0; offset < 4; ++offset) {
-    four.elements[offset] = tile::narrow<kType>(joined.sums[offset] * weight);
-  }
-  auto* first = problem.out.at<tile::Stored<kType>>(at.batch, at.head, at.row, column);
-  // Memory is slow to take part of a sector.
-  if (column + 4 <= problem.value_dim && problem.out.column_stride == 1 &&
-      reinterpret_cast<core::u64>(first) % sizeof(four) == 0) {
-    *reinterpret_cast<Four*>(first) = four;
-  } else {
-#pragma unroll
-    for (int offset = 0; offset < 4; ++offset) {
-      ptx::store_global_if(column + offset < problem.value_dim,
-                           first + offset * problem.out.column_stride, four.elements[offset]);
-    }
-  }
+  const float(&sums)[4] = joined.sums;
+  tile::store_four<kType>(problem.out.at<tile::Stored<kType>>(at.batch, at.head, at.row, column),
+                          {sums[0] * weight, sums[1] * weight, sums[2] * weight, sums[3] * weight},
+                          problem.value_dim - column, problem.out.column_stride);
   if (column == 0) {
     write_statistics(problem, at, complete);
   }

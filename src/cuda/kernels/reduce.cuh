@@ -55,6 +55,7 @@ TILEWISE_INLINE void sum_shares(const SumParameters& parameters) {
                sum_element);
 }
 
+template <core::Element kType>
 TILEWISE_INLINE void sum_groups(const GroupSumParameters& parameters) {
   const auto sum_row = [&](const RowPlace& at) {
 #pragma unroll
@@ -71,13 +72,8 @@ TILEWISE_INLINE void sum_groups(const GroupSumParameters& parameters) {
           sums[2] += four.z;
           sums[3] += four.w;
         }
-#pragma unroll
-        for (int offset = 0; offset < 4; ++offset) {
-          if (const int column = first + offset; column < columns) {
-            tile::store_as_its_type(target, target.index(at.batch, at.head, at.row, column),
-                                    sums[offset]);
-          }
-        }
+        tile::store_four<kType>(target.at<tile::Stored<kType>>(at.batch, at.head, at.row, first),
+                                sums, columns - first, target.column_stride);
       }
     }
   };

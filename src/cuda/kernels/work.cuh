@@ -7,9 +7,10 @@ namespace tilewise::kernels {
 
 // Calls handle(item) for this block's items. `claimed` counts those taken after each block's
 // first; without it they are dealt out in turn. If items wait for earlier ones, the first is
-// claimed too: its block may start late.
+// claimed too: its block may start late. Otherwise a block may stop after its `last`.
 template <bool kWaitsForEarlier = false, class Handler>
-TILEWISE_INLINE void for_each_claimed(core::u32 items, core::u32* claimed, const Handler& handle) {
+TILEWISE_INLINE void for_each_claimed(core::u32 items, core::u32* claimed, const Handler& handle,
+                                      const core::u32* last = nullptr) {
   const auto claim = [&] {
     return __shfl_sync(ptx::kAllLanes, ptx::lane() == 0 ? atomicAdd(claimed, 1U) : 0, 0);
   };
@@ -20,6 +21,9 @@ TILEWISE_INLINE void for_each_claimed(core::u32 items, core::u32* claimed, const
   } else {
     for (core::u32 item = blockIdx.x; item < items; item += gridDim.x) {
       handle(item);
+      if (last != nullptr && ptx::any_lane(item >= *last)) {
+        return;
+      }
       if (claimed != nullptr) {
         item = claim();
       }

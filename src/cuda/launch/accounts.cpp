@@ -335,7 +335,7 @@ Accounts account_for(const core::BackwardProblem& problem, const Hardware& hardw
   }
   if (choice.group_parts > 1) {
     const double shares = choice.group_parts * (forward.head_dim + forward.value_dim) * kFloatBytes;
-    accounts.push_back(streaming(sum_groups_entry(),
+    accounts.push_back(streaming(sum_groups_entry(forward.q.type),
                                  "adds up dK and dV from the " +
                                      std::to_string(choice.group_parts) +
                                      " parts of each group of heads",

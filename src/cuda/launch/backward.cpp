@@ -196,6 +196,7 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
     parameters.tiles = queries.tiles;
     parameters.problem.d_features = targets.of_passes;
     parameters.relay = index == 0 ? relay : kernels::Relay{};
+    parameters.follows_pass = index > 0;
     if (state.listing) {
       parameters.lists = state.listing->lists(index, workspace + state.lists_offset);
     }

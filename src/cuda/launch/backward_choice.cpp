@@ -81,7 +81,9 @@ class Planner {
       kernels.push_back(fit(Side::Queries, false).front());
     }
     for (BackwardKernel& kernel : kernels) {
-      const Grid grid = grid_for(kernel);
+      Grid grid = grid_for(kernel);
+      // A later pass starts on each multiprocessor when the one before leaves it.
+      grid.claims_work |= !choice_.passes.empty() && grid.blocks < grid.schedule.items();
       if (grid.blocks > 0) {
         choice_.passes.push_back({std::move(kernel), grid});
       }
@@ -314,6 +316,10 @@ class Planner {
       if (!forward_.batch.packed() && grid.schedule.inner_batches == 1 &&
           4 * (i64{forward_.band.left} + forward_.band.right) < extent.keys) {
         grid.schedule.section_strips = 1;
+      } else if (grid.claims_work && grid.schedule.items() < 6 * grid.blocks) {
+        // The last section's long items would start too late, which costs more than misses.
+        grid.schedule.section_strips =
+            std::min(2 * grid.schedule.section_strips, grid.schedule.strips);
       }
       return grid;
     }

@@ -31,7 +31,7 @@ std::size_t bytes_of(const core::AttentionProblem& problem, int parts, int colum
 
 GroupSums::GroupSums(const core::BackwardProblem& problem, int parts, const Gpu& gpu)
     : gpu_(&gpu),
-      kernel_(&loaded_kernel(gpu, sum_groups_entry())),
+      kernel_(&loaded_kernel(gpu, sum_groups_entry(problem.forward.q.type))),
       parts_(parts),
       dk_bytes_(
           bytes_of(problem.forward, parts, wanted_columns(problem.dk, problem.forward.head_dim))),

@@ -199,7 +199,7 @@ void add_backward(const core::AttentionProblem& forward, const Hardware& hardwar
       }
     }
     if (choice.group_parts > 1) {
-      add(sum_groups_entry());
+      add(sum_groups_entry(forward.q.type));
     }
     if (choice.leaves_sums()) {
       add(finish_dq_entry(forward.q.type, choice.stores_vectors));

@@ -430,13 +430,13 @@ Entry sum_shares_entry() {
           sizeof(kernels::SumParameters), "sum_shares"};
 }
 
-Entry sum_groups_entry() {
-  return {"tilewise_sum_groups",
+Entry sum_groups_entry(core::Element type) {
+  return {join("tilewise_sum_groups_", word_for(type)),
           "reduce.cuh",
           kernels::kRowKernelThreads,
           "GroupSumParameters",
           sizeof(kernels::GroupSumParameters),
-          "sum_groups"};
+          join("sum_groups<", type, ">")};
 }
 
 Entry round_slices_entry(core::Element type, bool stores_vectors) {

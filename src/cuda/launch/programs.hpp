@@ -42,7 +42,7 @@ Entry summarize_mask_entry();
 Entry list_tiles_entry(kernels::Side side);
 Entry order_items_entry();
 Entry sum_shares_entry();
-Entry sum_groups_entry();
+Entry sum_groups_entry(core::Element type);
 Entry round_values_entry();
 Entry round_slices_entry(core::Element type, bool stores_vectors);
 

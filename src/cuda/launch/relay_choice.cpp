@@ -10,56 +10,35 @@ namespace {
 using core::ceil_div;
 using core::i64;
 
-// Spare multiprocessors join the pass once they have prepared all, unless they are to finish dQ.
-// That needs the pass's length, or too many might stand idle.
-bool spares_rejoin(const BackwardChoice& choice, const core::Batch& batch) {
-  return choice.dq_slices == 0 || choice.adds_in_order() || hides_lengths(batch) ||
-         choice.passes.front().kernel.shape().listed;
+// A list's items come in no order that finishing could follow.
+bool spares_finish_dq(const BackwardChoice& choice) {
+  return choice.dq_slices > 0 && !choice.adds_in_order() &&
+         !choice.passes.front().kernel.shape().listed;
 }
 
 // None if a relay would not pay.
 int count_spare_blocks(const BackwardChoice& choice, const core::AttentionProblem& problem,
                        int multiprocessors) {
   const BackwardPass& pass = choice.passes.front();
-  const i64 items = pass.grid.schedule.items();
   // Few items repay a relay only if they are long, and it also finishes dQ.
-  const bool saves_little = spares_rejoin(choice, problem.batch) || problem.batch.q_rows < 512;
-  if (items < i64{saves_little ? 6 : 3} * multiprocessors) {
+  const bool saves_much =
+      spares_finish_dq(choice) && !hides_lengths(problem.batch) && problem.batch.q_rows >= 512;
+  if (pass.grid.schedule.items() < i64{saves_much ? 3 : 6} * multiprocessors) {
     return 0;
   }
   const double queries = 1.0 * problem.batch.slabs() * problem.batch.q_rows * problem.heads;
   const double to_prepare = queries * 5 * problem.value_dim;  // O, its guard bits and dO
-  const auto time_of_pass = [&](int spare) {
-    return pass_time(pass.kernel, pass.grid.schedule, problem, multiprocessors - spare);
-  };
-  const auto stays_ahead = [&](int spare) {
-    const double margin = hides_lengths(problem.batch) ? 2 : 1.25;
-    return spare * kBytesAlone * time_of_pass(spare) > margin * to_prepare;
-  };
+  const double margin = hides_lengths(problem.batch) ? 2 : 1.25;
   const int most = multiprocessors / 4;
-  if (spares_rejoin(choice, problem.batch)) {
-    // Lists may make the pass short, so get it prepared soon.
-    int spare = pass.kernel.shape().listed ? most : most / 2;
-    while (spare <= most && !stays_ahead(spare)) {
-      ++spare;
+  // Lists may make the pass short, so get it prepared soon.
+  for (int spare = pass.kernel.shape().listed ? most : most / 2; spare <= most; ++spare) {
+    const double time =
+        pass_time(pass.kernel, pass.grid.schedule, problem, multiprocessors - spare);
+    if (spare * kBytesAlone * time > margin * to_prepare) {
+      return spare;
     }
-    return spare <= most ? spare : 0;
   }
-
-  const double bytes = to_prepare + queries * sizeof(float) * problem.head_dim;
-  // The first tiles to prepare and the last to finish have nothing to run beside.
-  const double exposed = bytes * 2 * multiprocessors / static_cast<double>(items);
-  const auto whole_time = [&](int spare) {
-    const double time = time_of_pass(spare);
-    const double left = std::max(bytes - spare * kBytesAlone * time, exposed);
-    return time + left / (multiprocessors * kBytesTogether);
-  };
-  int best = 0;
-  for (int spare = 1; spare <= most; ++spare) {
-    // Multiprocessors that would not shorten the pass may as well be spare.
-    best = stays_ahead(spare) && whole_time(spare) <= whole_time(best) ? spare : best;
-  }
-  return best;
+  return 0;
 }
 
 }  // namespace
@@ -84,11 +63,7 @@ void add_relay(BackwardChoice& choice, const core::AttentionProblem& problem,
   }
   const unsigned first_blocks = std::min<unsigned>(grid.blocks, multiprocessors - spare);
   const i64 first_items = i64{first_blocks} * (grid.claims_work ? 2 : 1);
-  if (spares_rejoin(choice, problem.batch)) {
-    grid.claims_work = true;
-  } else {
-    grid.blocks = first_blocks;
-  }
+  grid.claims_work = true;
 
   kernels::Schedule& queries = choice.query_tiles;
   queries.section_strips = keys.section_strips * keys.head_step;
@@ -99,6 +74,7 @@ void add_relay(BackwardChoice& choice, const core::AttentionProblem& problem,
   const i64 early_tiles = ceil_div<i64>(early_items * queries.items(), keys.items());
   choice.relay = {
       .spare_blocks = static_cast<core::u32>(spare),
+      .first_leaving_block = spares_finish_dq(choice) ? first_blocks : ~0U,
       .early_tiles = static_cast<core::u32>(std::min<i64>(early_tiles, queries.items())),
       .key_tiles_per_strip = keys.tiles_per_strip,
       .item_heads = keys.head_step,

@@ -61,6 +61,27 @@ TILEWISE_INLINE void store_row_in_elements(Accumulator<kColumns>& source, int ha
   }
 }
 
+// For one lane, of which `count` may be fewer. Memory is slow to take part of a sector.
+template <Element kType>
+TILEWISE_INLINE void store_four(Stored<kType>* first, const float (&values)[4], int count,
+                                i64 column_stride) {
+  struct alignas(4 * core::size_of(kType)) Four {
+    Stored<kType> elements[4];
+  } four;
+#pragma unroll
+  for (int offset = 0; offset < 4; ++offset) {
+    four.elements[offset] = narrow<kType>(values[offset]);
+  }
+  if (count >= 4 && column_stride == 1 && reinterpret_cast<u64>(first) % sizeof(four) == 0) {
+    *reinterpret_cast<Four*>(first) = four;
+  } else {
+#pragma unroll
+    for (int offset = 0; offset < 4; ++offset) {
+      ptx::store_global_if(offset < count, first + offset * column_stride, four.elements[offset]);
+    }
+  }
+}
+
 template <Element kType>
 TILEWISE_INLINE void store_pair(Stored<kType>* address, float first, float second) {
   if constexpr (kType == Element::Float32) {

@@ -196,24 +196,37 @@ TEST(Planning, ForwardTilesFollowTheLengthUnlessBitsMustNot) {
   EXPECT_EQ(tile(9600, true), std::pair(128, 128));
 }
 
-TEST(Planning, ARelayLeavesMultiprocessorsIdleOnlyIfItKnowsTheLengths) {
+TEST(Planning, ARelaysSpareBlocksLeaveThePassOnlyToFinishDq) {
   core::BackwardProblem problem = problem_of(128, 128, 1024, 1024);
   EXPECT_FALSE(choose_backward(problem, kH100, {}).is_relayed());
 
   problem.forward.batch.sequences = 32;
   problem.forward.kv_heads = problem.forward.heads;
-  const BackwardChoice known = choose_backward(problem, kH100, {});
-  EXPECT_TRUE(known.is_relayed());
-  EXPECT_EQ(known.passes[0].grid.blocks + known.relay.spare_blocks, 132U);
+  const BackwardChoice summing = choose_backward(problem, kH100, {});
+  EXPECT_TRUE(summing.is_relayed());
+  EXPECT_TRUE(summing.passes[0].grid.claims_work);
+  EXPECT_EQ(summing.passes[0].grid.blocks, 132U);
+  EXPECT_EQ(summing.relay.first_leaving_block + summing.relay.spare_blocks, 132U);
+  EXPECT_EQ(kernels::Relay::last_rank_of_spare(100, 2048), 1948U);
+  EXPECT_EQ(kernels::Relay::last_rank_of_spare(2100, 2048), 0U);
 
+  problem.dq = {};
+  const BackwardChoice without_dq = choose_backward(problem, kH100, {});
+  EXPECT_TRUE(without_dq.is_relayed());
+  EXPECT_GE(without_dq.relay.first_leaving_block, 132U);
+
+  problem.dq = tensor();
   problem.forward.batch.key_lengths = {tensor().data, 1};
-  const BackwardChoice unknown = choose_backward(problem, kH100, {});
-  EXPECT_TRUE(unknown.is_relayed());
-  EXPECT_EQ(unknown.passes[0].grid.blocks, 132U);
-
   // Preparing would hold up a pass that may be this short.
   problem.forward.batch = {512, 64, 64, {}, {}, problem.forward.batch.key_lengths, {}};
   EXPECT_FALSE(choose_backward(problem, kH100, {}).is_relayed());
+}
+
+TEST(Planning, ALaterPassClaimsItsItems) {
+  const BackwardChoice choice = choose_backward(problem_of(256, 256, 2048, 2048), kH100, {});
+  ASSERT_EQ(choice.passes.size(), 2U);
+  EXPECT_FALSE(choice.passes[0].grid.claims_work);
+  EXPECT_TRUE(choice.passes[1].grid.claims_work);
 }
 
 TEST(Planning, MoreTilesThanCanBeNumberedAreRefused) {

@@ -20,6 +20,13 @@ TILEWISE_INLINE void consume(const BackwardParameters& parameters, Shared shared
   }
 }
 
+TILEWISE_INLINE core::u32 last_rank_of_block(const BackwardParameters& parameters) {
+  const core::u32 items = parameters.schedule.items();
+  return blockIdx.x < parameters.relay.first_leaving_block
+             ? items
+             : Relay::last_rank_of_spare(__ldcg(parameters.claimed_items), items);
+}
+
 template <BackwardConfig C, class Variant>
 TILEWISE_INLINE void backward(const BackwardParameters& parameters) {
   using Shared = BackwardShared<C, Variant::kBufferBytes>;
@@ -28,13 +35,18 @@ TILEWISE_INLINE void backward(const BackwardParameters& parameters) {
 
   if (threadIdx.x == 0) {
     shared.books().init();
+    if constexpr (C.adds_dq) {
+      shared.books().last_rank = last_rank_of_block(parameters);
+    }
     ptx::fence_async_proxy();
   }
   __syncthreads();
-  if (!parameters.relay.is_on()) {
+  if (!parameters.relay.is_on() && !parameters.follows_pass) {
     ptx::wait_for_previous_kernel();
   }
-  ptx::allow_next_kernel();
+  if constexpr (C.adds_dq) {
+    ptx::allow_next_kernel();
+  }
 
   specialise_warps<C.kWarpgroups, C.granule == tile::kByTma ? 24 : 40>(
       [&](int warp) { BackwardProducer<C, Shared>(parameters, shared).run(warp); },

@@ -20,7 +20,7 @@ class BackwardConsumer {
         columns_(shared.books().columns),
         column_values_(shared.books().column_values),
         exchange_(shared.books().gradients),
-        scratch_(shared.books().scratch) {}
+        scratch_(shared.books().scratch[warp / 4]) {}
 
   TILEWISE_INLINE void run() {
     for_each_announced(shared_.books().work, [&](const Work& work) {
@@ -232,7 +232,7 @@ class BackwardConsumer {
       }
       scratch_.wait_until_filled();
       if constexpr (C.writes_dv) {
-        tile::round_into(shared_.staged_dv()[group_], first_row, dv_);
+        tile::round_into(shared_.staged_dv(group_), first_row, dv_);
       }
     } else {
       scratch_.wait_until_filled();

@@ -31,17 +31,28 @@ class BackwardProducer {
       load_rows();
     } else if constexpr (C.adds_dq) {
       BackwardWriter<C, Shared>(parameters_, shared_).run();
+    } else {
+      allow_next_pass();
     }
   }
 
  private:
+  // It needs only the prepared queries, so it may fill the multiprocessors that this one leaves.
+  TILEWISE_INLINE void allow_next_pass() const {
+    if (parameters_.relay.is_on()) {
+      ptx::wait_for_previous_kernel();
+    }
+    ptx::allow_next_kernel();
+  }
+
   TILEWISE_INLINE void claim_work_and_load_columns() {
     const Schedule& schedule = parameters_.schedule;
     WorkQueue& queue = shared_.books().work;
     WorkCursor slots(queue.barriers);
     tile::Cursor<C.column_stages> stages(shared_.books().columns);
     for_each_claimed<C.is_ordered>(
-        schedule.items(), parameters_.claimed_items, [&](core::u32 rank) {
+        schedule.items(), parameters_.claimed_items,
+        [&](core::u32 rank) {
           const core::u32 turns = C.key_major ? 1 : schedule.turns();
 #pragma unroll 1
           for (core::u32 turn = 0; turn < turns; ++turn) {
@@ -63,9 +74,10 @@ class BackwardProducer {
               load_columns(announced, stages);
             }
           }
-        });
+        },
+        C.adds_dq ? &shared_.books().last_rank : nullptr);
     announce(queue, slots, Work{});
-    // A relay has not waited yet, and the next kernel waits only for this one.
+    // This kernel may not have waited yet, and the next waits only for this one.
     ptx::wait_for_previous_kernel();
   }
 

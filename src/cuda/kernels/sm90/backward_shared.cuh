@@ -23,12 +23,13 @@ class BackwardShared {
     tile::PipelineBarriers<C.row_value_stages> row_values;
     tile::PipelineBarriers<C.column_stages> columns;  // and their arrays, if they are queries
     tile::PipelineBarriers<C.column_value_stages> column_values;
-    tile::PipelineBarriers<1> gradients;  // dS, which both warpgroups write and read
-    tile::PipelineBarriers<1> scratch;    // which is "filled" when the writer offers it
+    tile::PipelineBarriers<1> gradients;               // dS, which both warpgroups write and read
+    tile::PipelineBarriers<1> scratch[C.kWarpgroups];  // "filled" when the writer offers it
     tile::PipelineBarriers<2> reports;
     Progress progress[2];
     Neighbours neighbours;  // the writer's, which has few registers
     DqStep dq_step;
+    core::u32 last_rank;  // after which this block claims no more
 
     TILEWISE_INLINE void init() {
       work.barriers.init(C.kWarps + 2 + int{C.adds_dq && !C.is_ordered});
@@ -37,7 +38,8 @@ class BackwardShared {
       columns.init(C.kWarps);
       column_values.init(C.kWarps);
       gradients.init(C.kWarps, C.kWarps);
-      scratch.init(C.kWarps);
+      scratch[0].init(4);
+      scratch[1].init(4);
       reports.init(1);
     }
   };
@@ -69,7 +71,9 @@ class BackwardShared {
     return *reinterpret_cast<tile::SharedTile<C.type, tile::kWarpRows, tile::kPanelColumns>*>(
         scratch(warp));
   }
-  TILEWISE_INLINE RowValueTile* staged_dv() const { return at<RowValueTile>(kScratch); }
+  TILEWISE_INLINE RowValueTile& staged_dv(int group) const {
+    return *reinterpret_cast<RowValueTile*>(scratch(4 * group));
+  }
   TILEWISE_INLINE core::u8* operands(int warp) const {
     return memory_ + kOperands + warp * kOperandBytes;
   }

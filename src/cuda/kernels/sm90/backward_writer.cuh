@@ -18,7 +18,6 @@ class BackwardWriter {
       : parameters_(parameters),
         problem_(parameters.problem.forward),
         shared_(shared),
-        scratch_(shared.books().scratch),
         rows_(shared.books().rows),
         reports_(shared.books().reports) {}
 
@@ -42,12 +41,19 @@ class BackwardWriter {
   static constexpr int kSliceBytes = QueryTiles::kSliceFloats * sizeof(float);
 
   TILEWISE_INLINE void add_in_any_order(const Work& work) {
-    for_each_step<C>(parameters_, work, [&](int member, int step) {
-      offer(DqStep::Add);
-      float* sums = sums_of(work, member, Visit<C.listed>(parameters_.lists, step).tile());
-      send([&] { for_each_stretch(sums, ptx::bulk_add); });
-    });
     offer(DqStep::Add);
+    for_each_step<C>(parameters_, work, [&](int member, int step) {
+      float* sums = sums_of(work, member, Visit<C.listed>(parameters_.lists, step).tile());
+      // One warpgroup is ahead, and need not wait until the other's share has left too.
+#pragma unroll
+      for (int group = 0; group < C.kWarpgroups; ++group) {
+        wait_for_scratch(group);
+        start_copies([&] { for_each_stretch(sums, group, ptx::bulk_add); });
+        wait_until_read();
+        scratch_offered(group).arrive_as_warp();
+      }
+      ++offers_taken_;
+    });
     if (parameters_.relay.is_on()) {
       ptx::wait_for_bulk_writes();
       ptx::add_to_flag(parameters_.relay.added + work.slot, Relay::kRaised);
@@ -91,13 +97,16 @@ class BackwardWriter {
     if (finishes && !is_first) {
       offer_with(sums);
     }
-    start_sending([&] {
+    take_scratch();
+    start_copies([&] {
       if (finishes) {
         store_dq(work, member, tile);
       } else if (is_first) {
-        for_each_stretch(sums, ptx::bulk_store);
+        for_each_stretch(sums, 0, ptx::bulk_store);
+        for_each_stretch(sums, 1, ptx::bulk_store);
       } else {
-        for_each_stretch(sums, ptx::bulk_add);
+        for_each_stretch(sums, 0, ptx::bulk_add);
+        for_each_stretch(sums, 1, ptx::bulk_add);
       }
     });
     if (finishes && !is_first) {
@@ -140,13 +149,14 @@ class BackwardWriter {
 
   TILEWISE_INLINE void write_rows(const Work& work) {
     const core::BackwardProblem& problem = parameters_.problem;
-    send([&] {
+    take_scratch();
+    start_copies([&] {
 #pragma unroll 1
       for (int group = 0; group < (C.stages_rows() ? C.kWarpgroups : 0); ++group) {
         const tile::RowSpan rows =
             result_rows<C>(parameters_, work, group * tile::kWarpgroupRows, tile::kWarpgroupRows);
         if constexpr (C.writes_dv) {
-          tile::store_with_tma(shared_.staged_dv()[group], &parameters_.dv_map, problem.dv, rows);
+          tile::store_with_tma(shared_.staged_dv(group), &parameters_.dv_map, problem.dv, rows);
         }
         if constexpr (C.writes_rows) {
           tile::store_with_tma(shared_.rows(rows_.stage())[group], &parameters_.row_gradient_map,
@@ -154,6 +164,7 @@ class BackwardWriter {
         }
       }
     });
+    wait_until_read();
     rows_.release();
   }
 
@@ -173,7 +184,8 @@ class BackwardWriter {
       if constexpr (C.finishes_dq()) {
         shared_.books().dq_step = step;
       }
-      scratch_.filled().arrive();
+      scratch_offered(0).arrive();
+      scratch_offered(1).arrive();
     }
     __syncwarp();
   }
@@ -181,19 +193,33 @@ class BackwardWriter {
   TILEWISE_INLINE void offer_with(float* sums) {
     if (ptx::elect_one()) {
       shared_.books().dq_step = DqStep::FinishSums;
-      scratch_.filled().arrive_expecting(4 * bytes_of_slice(0) + 4 * bytes_of_slice(4));
-      for_each_stretch(sums, [&](float* global, u32 shared, int bytes) {
-        ptx::bulk_load(shared, global, bytes, scratch_.filled());
-      });
+#pragma unroll
+      for (int group = 0; group < C.kWarpgroups; ++group) {
+        scratch_offered(group).arrive_expecting(4 * bytes_of_slice(group));
+        for_each_stretch(sums, group, [&](float* global, u32 shared, int bytes) {
+          ptx::bulk_load(shared, global, bytes, scratch_offered(group));
+        });
+      }
     }
     __syncwarp();
   }
 
-  // Once the consumers have handed the scratch back.
+  [[nodiscard]] TILEWISE_INLINE ptx::Barrier& scratch_offered(int group) const {
+    return shared_.books().scratch[group].filled[0];
+  }
+
+  TILEWISE_INLINE void wait_for_scratch(int group) const {
+    shared_.books().scratch[group].emptied[0].wait(offers_taken_ % 2);
+  }
+
+  TILEWISE_INLINE void take_scratch() {
+    wait_for_scratch(0);
+    wait_for_scratch(1);
+    ++offers_taken_;
+  }
+
   template <class Copy>
-  TILEWISE_INLINE void start_sending(const Copy& copy) {
-    scratch_.advance();
-    scratch_.wait_until_empty();
+  TILEWISE_INLINE static void start_copies(const Copy& copy) {
     if (ptx::elect_one()) {
       copy();
       ptx::commit_bulk_group();
@@ -201,9 +227,7 @@ class BackwardWriter {
     __syncwarp();
   }
 
-  template <class Copy>
-  TILEWISE_INLINE void send(const Copy& copy) {
-    start_sending(copy);
+  TILEWISE_INLINE static void wait_until_read() {
     ptx::wait_for_bulk_reads();
     __syncwarp();
   }
@@ -213,31 +237,25 @@ class BackwardWriter {
     return tiles.slice_of(tiles.first_of(problem_, work, work.head + member) + tile, 0);
   }
 
-  TILEWISE_INLINE static constexpr int bytes_of_slice(int warp) {
-    return tile::kWarpRows * C.dq_columns(warp / 4) * sizeof(float);
+  TILEWISE_INLINE static constexpr int bytes_of_slice(int group) {
+    return tile::kWarpRows * C.dq_columns(group) * sizeof(float);
   }
 
-  // Calls copy(address in `sums`, address in the scratch, bytes) for what the slices fill.
+  // Calls copy(address in `sums`, address in the scratch, bytes) for what a warpgroup fills.
   template <class Copy>
-  TILEWISE_INLINE void for_each_stretch(float* sums, const Copy& copy) const {
-    constexpr int kWhole = bytes_of_slice(4) == kSliceBytes   ? 8
-                           : bytes_of_slice(0) == kSliceBytes ? 4
-                                                              : 0;
-    const u32 scratch = ptx::shared_address(shared_.scratch(0));
-    if constexpr (kWhole > 0) {
-      copy(sums, scratch, kWhole * kSliceBytes);
-    }
+  TILEWISE_INLINE void for_each_stretch(float* sums, int group, const Copy& copy) const {
+    const int slices = bytes_of_slice(group) == kSliceBytes ? 4 : 1;
 #pragma unroll
-    for (int warp = kWhole; warp < C.kWarps; ++warp) {
-      copy(sums + warp * QueryTiles::kSliceFloats, scratch + warp * kSliceBytes,
-           bytes_of_slice(warp));
+    for (int warp = 4 * group; warp < 4 * group + 4; warp += slices) {
+      copy(sums + warp * QueryTiles::kSliceFloats, ptx::shared_address(shared_.scratch(warp)),
+           slices * bytes_of_slice(group));
     }
   }
 
   const BackwardParameters& parameters_;
   const core::AttentionProblem& problem_;
   const Shared shared_;
-  tile::Cursor<1> scratch_;
+  u32 offers_taken_ = 0;
   tile::Cursor<C.row_stages> rows_;
   tile::Cursor<2> reports_;
 };
