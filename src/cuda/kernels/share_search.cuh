@@ -43,7 +43,7 @@ TILEWISE_INLINE void for_each_part_of_team(const core::AttentionProblem& problem
       cost += job.cost();
     }
     const i64 end = start + sum_up_to_lane(cost);
-    if (share.size == 0) {
+    if (share.total == 0) {
       const i64 total = ptx::from_lane(end, ptx::kWarpThreads - 1);
       share = schedule.share(team, total);
       if (share.begin >= total) {
@@ -63,7 +63,7 @@ TILEWISE_INLINE void for_each_part_of_team(const core::AttentionProblem& problem
       start += job.cost();
     }
     candidates = {candidates.end, candidates.end + min(ptx::kWarpThreads, jobs - candidates.end)};
-  } while (candidates.size() > 0 && start < share.end());
+  } while (candidates.size() > 0 && start < share.end);
 }
 
 // Gives the decode kernel's idle teams, and tells the forward kernel its own.

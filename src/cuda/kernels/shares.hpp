@@ -80,12 +80,19 @@ struct Part {
   PartSlots all;  // known only to the first part
 };
 
-// A stretch of the jobs' costs, laid end to end.
+// A stretch of the jobs' costs, laid end to end. Team t's begins at t * total / teams, rounded
+// down, so that shares end where equal sequences do.
 struct Share {
   core::i64 begin = 0;
-  core::i64 size = 0;
+  core::i64 end = 0;
+  core::i64 total = 0;
+  core::u32 teams = 0;
+  core::u32 remainder = 0;  // of the division that gave `end`
 
-  [[nodiscard]] TILEWISE_INLINE core::i64 end() const { return begin + size; }
+  // How many of the next teams it takes to cover so much more.
+  [[nodiscard]] TILEWISE_INLINE int teams_for(int cost) const {
+    return static_cast<int>((core::i64{cost} * teams - remainder + total - 1) / total);
+  }
 };
 
 // The jobs of one kernel. With prefixes, the first `sequences` numbers stand for places.
@@ -143,9 +150,15 @@ struct ShareSchedule {
   }
 
   [[nodiscard]] TILEWISE_INLINE Share share(int team, core::i64 total_cost) const {
-    const auto size = core::greater<core::i64>(
-        core::ceil_div<core::i64>(total_cost, teams - idle_teams), fewest_steps);
-    return {team * size, size};
+    const auto busy = static_cast<core::u32>(teams - idle_teams);
+    const core::i64 total = core::greater(total_cost, core::i64{busy} * fewest_steps);
+    const core::i64 each = total / busy;
+    const auto spread = static_cast<core::u32>(total - each * busy);
+    const core::u32 before = team * spread;
+    const core::u32 carried = before % busy + spread;
+    const core::i64 begin = team * each + before / busy;
+    return carried < busy ? Share{begin, begin + each, total, busy, carried}
+                          : Share{begin, begin + each + 1, total, busy, carried - busy};
   }
 
   // Calls visit(part) for what a team's share holds of a job whose cost starts at `start`.
@@ -153,20 +166,19 @@ struct ShareSchedule {
   TILEWISE_INLINE void for_each_part(const Job& job, core::i64 start, int team, const Share& share,
                                      int sequences, const Visitor& visit) const {
     const int steps = job.walk.tiles.size();
-    for (int tile = 0; tile < job.row_tiles && start < share.end();
+    for (int tile = 0; tile < job.row_tiles && start < share.end;
          ++tile, start += job.tile_cost()) {
       Part part = {.walk = job.walk, .row_tile = tile, .is_first = start >= share.begin, .all = {}};
       if (!part.is_first && start + steps <= share.begin) {
         continue;
       }
-      const int end = static_cast<int>(core::lesser<core::i64>(share.end() - start, steps));
+      const int end = static_cast<int>(core::lesser<core::i64>(share.end - start, steps));
       part.walk.tiles = {
           job.walk.tiles.begin + (part.is_first ? 0 : static_cast<int>(share.begin - start)),
           job.walk.tiles.begin + end};
       part.slot = entered_slot(team);
       if (part.is_first) {
-        const auto size = static_cast<int>(core::lesser<core::i64>(share.size, core::kMaxLength));
-        const int count = 1 + core::ceil_div(steps - end, size);
+        const int count = 1 + share.teams_for(steps - end);
         part.slot = job.is_prefix()      ? job.first_place + tile * tile_queries
                     : job.follows_prefix ? sequences + job.batch
                     : count > 1          ? entered_slot(teams + team)

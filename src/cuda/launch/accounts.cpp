@@ -224,7 +224,7 @@ Cuts cuts_of(const kernels::ShareSchedule& schedule, const kernels::Routes& rout
   Cuts cuts;
   for (int team = 0; team < schedule.teams; ++team) {
     const kernels::Share share = schedule.share(team, job.cost() * sequences);
-    const i64 end = std::min(share.end(), job.cost() * sequences);
+    const i64 end = std::min(share.end, job.cost() * sequences);
     for (i64 start = share.begin - share.begin % job.cost(); start < end; start += job.cost()) {
       schedule.for_each_part(job, start, team, share, sequences, [&](const kernels::Part& part) {
         const int queries = std::min(schedule.tile_queries,

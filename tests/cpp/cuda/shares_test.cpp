@@ -195,5 +195,17 @@ TEST(Shares, NoTeamTakesMoreThanItsShare) {
   }
 }
 
+TEST(Shares, NoTeamCrossesBetweenEqualSequencesThatTheTeamsDivide) {
+  const ShareSchedule schedule = {.teams = 60};
+  for (const int sequences : {2, 5, 12}) {
+    for (const i64 cost : {i64{31}, i64{65}, i64{1} << 50}) {
+      for (int team = 0; team < schedule.teams; ++team) {
+        const Share share = schedule.share(team, sequences * cost);
+        ASSERT_EQ(share.begin / cost, (share.end - 1) / cost) << sequences << " x " << cost;
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tilewise::kernels
