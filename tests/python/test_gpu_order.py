@@ -71,6 +71,17 @@ def test_gradients(gpu, dim, force):
             assert_same_bits(gradients(arguments, d_out), expected)
 
 
+# TMA cannot store rows of 100, so a kernel of its own rounds the sums.
+@pytest.mark.parametrize("dim", [100, 128])
+def test_queries_that_see_only_a_sink_get_no_gradient(gpu, dim):
+    sinks = gpu.normal(2, dtype=torch.float32)
+    arguments = blind_queries(gpu, dim, heads=2) | {"sinks": sinks, "deterministic": True}
+    d_out = random_d_out(gpu, arguments)
+    check_gradients(arguments, d_out)
+    poison_free_memory()
+    assert not gradients(arguments, d_out)["q"][:, : 901 - 500].any()
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("problem", PROBLEMS)
 def test_no_race_changes_a_bit(gpu, problem, dim):

@@ -8,7 +8,7 @@ namespace tilewise::kernels {
 // What backward needs to know of each query, three arrays to a tile.
 enum QueryArray : core::u8 {
   // A weight is exp2((score - exact) * log2(e) - offset). `exact` is 0 unless the row's maximum is
-  // huge; `offset` is +inf for a query that does not exist or sees no key.
+  // huge; `offset` is +inf for a query that does not exist or has neither a key nor a sink.
   // In full precision `exact` is always the maximum, and `offset`, unless it marks such a query or
   // a one-hot one, is a factor instead: the inverse of the sum.
   kOffset,

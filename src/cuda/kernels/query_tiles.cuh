@@ -270,7 +270,8 @@ TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
     ptx::wait_for_previous_kernel();
   }
   ptx::allow_next_kernel();
-  if (!has_rows) {
+  // An ordered pass leaves no sums in the tiles that it skips, whose dQ is already zeroed.
+  if (!has_rows || (parameters.ordered_items > 0 && key_tiles_of(parameters, work).size() == 0)) {
     return;
   }
   const i64 tile = parameters.schedule.tile_number<Side::Queries>(item);

@@ -57,7 +57,7 @@ def _kernel_lines(kernel: _core.KernelAccount, draw_map: bool) -> Iterator[_Line
     row_kind = rows if tiles.packed_heads == 1 else f"rows ({tiles.packed_heads} to a query)"
     layout = [f"{tiles.rows} {row_kind} x {tiles.columns} {columns}"]
     if tiles.rows_left_out:
-        layout.append(f"the first of {tiles.rows - tiles.rows_left_out} rows")
+        layout.append(f"but {tiles.rows - tiles.rows_left_out} rows in the first")
     if kernel.key_parts > 1:
         layout.append(f"a row's keys in up to {kernel.key_parts} parts")
     yield "  tile", ", ".join(layout)
