@@ -24,6 +24,30 @@ def gpu():
     return Maker("cuda", torch.bfloat16)
 
 
+def test_the_kernel_just_before_may_write_the_lengths(gpu):
+    """Ours let the next one start early, and this one is slow. Its output's bits are the lengths:
+    negative ones count as 0, and huge ones as all that the table holds."""
+    slow_q, slow_k, signs = gpu.qkv(1, 1 << 16)
+    q = gpu.normal(32, 1, 8, 64)
+    k_pages, v_pages = gpu.normal(2, 32 * 9, 16, 2, 64)
+    table = gpu.integers(list(range(32 * 9))).view(32, 9)
+
+    def step():
+        lengths = tilewise.attention(slow_q, slow_k, signs).view(torch.int32).flatten()
+        return lengths, tilewise.paged_attention(q, k_pages, v_pages, table, lengths)
+
+    graph = torch.cuda.CUDAGraph()
+    with paths.Path("cuda", "splits=1").forced():
+        step()
+        with torch.cuda.graph(graph):
+            lengths, found = step()
+        for _ in range(10):
+            signs[:] = gpu.normal(64).sign()
+            graph.replay()
+            expected = tilewise.paged_attention(q, k_pages, v_pages, table, (lengths > 0) * 9 * 16)
+            torch.testing.assert_close(found, expected)
+
+
 @EVERY_PATH
 def test_one_graph_appends_and_attends_at_any_lengths(gpu, gpu_path):
     q, k, v = gpu.qkv(200, 200, batch=None, heads=4, kv_heads=2)

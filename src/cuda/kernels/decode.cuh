@@ -29,6 +29,20 @@ class DecodePart {
                                    job.sequence.queries * parameters.group_size,
                                    parameters.group_size)) {}
 
+  // Brings the queries and the first step's keys and values into L2.
+  TILEWISE_INLINE void prefetch(const Part& part) const {
+    const core::Range steps = part.walk.tiles;
+    const core::Slot slot = problem_.pages.checked(own_slot(steps.begin, steps.end));
+    if (rows_.exists[0] && ptx::lane() % 4 == 0) {
+      prefetch_row<C.query_type>(problem_.q, place_of(rows_, 0), problem_.head_dim);
+    }
+    if (slot.exists() && ptx::lane() < Stage::kCopiedKeys) {
+      const RowPlace at = {slot.page, keys_.head, slot.offset};
+      prefetch_row<C.page_type>(problem_.k, at, problem_.head_dim);
+      prefetch_row<C.page_type>(problem_.v, at, C.is_latent ? 0 : problem_.value_dim);
+    }
+  }
+
   TILEWISE_INLINE void run(const Part& part) {
     const core::Range steps = part.walk.tiles;
     // A slot is looked up a step before its copy starts, so the table's latency is hidden.
@@ -85,6 +99,15 @@ class DecodePart {
   static constexpr bool kWidensQueries = C.query_type != C.type;
   static constexpr core::Element kQueryType =
       kWidensQueries ? core::Element::Float16 : core::Element{C.type};
+
+  template <core::Element kType>
+  TILEWISE_INLINE static void prefetch_row(const core::Strided& tensor, const RowPlace& at,
+                                           int columns) {
+#pragma unroll 1
+    for (int column = 0; column < columns; column += 128 / core::size_of(kType)) {
+      ptx::prefetch_line(tensor.at<const tile::Stored<kType>>(at.batch, at.head, at.row, column));
+    }
+  }
 
   [[nodiscard]] TILEWISE_INLINE core::UncheckedSlot own_slot(int step, int end) const {
     const int key = member_ * Stage::kCopiedKeys + ptx::lane() % Stage::kCopiedKeys;
@@ -222,6 +245,22 @@ TILEWISE_INLINE void assume_plain(const DecodeParameters& parameters) {
   __builtin_assume(!problem.pages.table.entries.wide);
 }
 
+// While the kernel before still runs. It may yet change the lengths or the table, so what is read
+// here is only a guess, and is read again.
+template <DecodeConfig C, class Variant>
+TILEWISE_INLINE void prefetch_first_part(const DecodeParameters& parameters,
+                                         const ShareSchedule& schedule, core::u32 worker) {
+  const core::AttentionProblem& problem = parameters.problem;
+  const auto team = static_cast<int>(worker / problem.kv_heads);
+  const auto kv_head = static_cast<int>(worker % problem.kv_heads);
+  if (team < schedule.teams) {
+    for_each_part_of_team<C.tile_columns, Jobs::First>(
+        problem, parameters.routes, schedule, team, [&](const Job& job, const Part& part) {
+          DecodePart<C, Variant>(parameters, nullptr, job, kv_head, ptx::warp()).prefetch(part);
+        });
+  }
+}
+
 template <DecodeConfig C, class Variant>
 TILEWISE_INLINE void decode(const DecodeParameters& parameters) {
   static_assert(Variant::kBufferBytes == 0);
@@ -240,6 +279,10 @@ TILEWISE_INLINE void decode(const DecodeParameters& parameters) {
     assume_plain(parameters);
   }
 
+  const core::u32 first_worker = blockIdx.x * kWorkers + (C.is_crew ? 0 : warp);
+  if (ptx::kArchitecture >= 90 && parameters.division.idle_prefix_teams == nullptr) {
+    prefetch_first_part<C, Variant>(parameters, schedule, first_worker);
+  }
   ptx::wait_for_previous_kernel();
   if (parameters.division.idle_prefix_teams != nullptr) {
     schedule.idle_teams = divide_multiprocessors<C.tile_columns, kWorkers>(parameters, schedule);
@@ -251,8 +294,7 @@ TILEWISE_INLINE void decode(const DecodeParameters& parameters) {
   ptx::allow_next_kernel();
   const core::u32 workers = (schedule.teams - schedule.idle_teams) * problem.kv_heads;
 #pragma unroll 1
-  for (core::u32 worker = blockIdx.x * kWorkers + (C.is_crew ? 0 : warp); worker < workers;
-       worker += gridDim.x * kWorkers) {
+  for (core::u32 worker = first_worker; worker < workers; worker += gridDim.x * kWorkers) {
     const auto team = static_cast<int>(worker / problem.kv_heads);
     const auto kv_head = static_cast<int>(worker % problem.kv_heads);
     int cut_sequence = -1;

@@ -20,8 +20,10 @@ TILEWISE_INLINE int first_lane_where(bool condition) {
   return __ffs(static_cast<int>(__ballot_sync(ptx::kAllLanes, condition))) - 1;
 }
 
+enum class Jobs : core::u8 { All, First };
+
 // A whole warp calls visit(job, part) for each part of the team's share.
-template <int kStepKeys, class Visitor>
+template <int kStepKeys, Jobs kJobs = Jobs::All, class Visitor>
 TILEWISE_INLINE void for_each_part_of_team(const core::AttentionProblem& problem,
                                            const Routes& routes, const ShareSchedule& schedule,
                                            int team, const Visitor& visit) {
@@ -60,6 +62,9 @@ TILEWISE_INLINE void for_each_part_of_team(const core::AttentionProblem& problem
       job = ptx::from_lane(job, lane);
       schedule.for_each_part(job, start, team, share, problem.batch.sequences,
                              [&](const Part& part) { visit(job, part); });
+      if constexpr (kJobs == Jobs::First) {
+        return;
+      }
       start += job.cost();
     }
     candidates = {candidates.end, candidates.end + min(ptx::kWarpThreads, jobs - candidates.end)};
