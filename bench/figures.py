@@ -52,7 +52,10 @@ def main() -> int:
     )
     parser.add_argument("--folder", type=Path, default=ROOT / "build/figures", help="for the files")
     arguments = parser.parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
+    try:
+        arguments.folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot make the folder {arguments.folder}: {error.strerror}")
 
     failed = []
     for name in arguments.only:
