@@ -29,7 +29,7 @@ class DecodePart {
                                    job.sequence.queries * parameters.group_size,
                                    parameters.group_size)) {}
 
-  // Brings the queries and the first step's keys and values into L2.
+  // Brings eight rows of queries and the first step's keys and values into L2.
   TILEWISE_INLINE void prefetch(const Part& part) const {
     const core::Range steps = part.walk.tiles;
     const core::Slot slot = problem_.pages.checked(own_slot(steps.begin, steps.end));
