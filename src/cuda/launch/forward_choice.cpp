@@ -28,12 +28,16 @@ int choose_pack(const core::AttentionProblem& problem, const problem::Overrides&
   return forced.flag("pack", together * 10 < apart * 9) ? problem.group_size() : 1;
 }
 
-int choose_splits(const core::AttentionProblem& problem, int tile_rows, int tile_columns, int pack,
-                  int resident_blocks) {
+i64 key_tiles_of(const core::AttentionProblem& problem, int tile_rows, int tile_columns) {
+  const i64 band_keys = i64{problem.band.left} + problem.band.right + tile_rows;
+  return ceil_div<i64>(std::min(typical_extent(problem.batch).keys, band_keys), tile_columns);
+}
+
+int most_splits(const core::AttentionProblem& problem, int tile_rows, int tile_columns, int pack,
+                int resident_blocks) {
   constexpr i64 kFewestTilesPerSplit = 2;
   const Extent extent = typical_extent(problem.batch);
-  const i64 band_keys = i64{problem.band.left} + problem.band.right + tile_rows;
-  const i64 key_tiles = ceil_div<i64>(std::min(extent.keys, band_keys), tile_columns);
+  const i64 key_tiles = key_tiles_of(problem, tile_rows, tile_columns);
   // Below this, combining the splits costs more than they save.
   if (key_tiles <= 2 * kFewestTilesPerSplit) {
     return 1;
@@ -41,6 +45,25 @@ int choose_splits(const core::AttentionProblem& problem, int tile_rows, int tile
   const i64 blocks_per_tile = resident_blocks / (problem.heads / pack) / problem.batch.sequences /
                               ceil_div<i64>(extent.queries * pack, tile_rows);
   return static_cast<int>(std::clamp(blocks_per_tile, i64{1}, key_tiles / kFewestTilesPerSplit));
+}
+
+// Each split writes an FP32 output that is read again, which with many queries can take longer than
+// attending. Times are in nanoseconds on an H100.
+int splits_that_pay(int most, const core::AttentionProblem& problem, int tile_columns) {
+  constexpr double kFlops = 5800;  // of one multiprocessor
+  constexpr double kPartialBytes = 440;
+  const double step = 2.0 * 128 * tile_columns * (problem.head_dim + problem.value_dim) / kFlops;
+  const double unsplit = static_cast<double>(key_tiles_of(problem, 128, tile_columns)) * step;
+  const double partial = 4.0 * problem.batch.slabs() * problem.batch.q_rows * problem.heads *
+                         problem.value_dim / kPartialBytes;
+  const auto time_with = [&](int splits) {
+    return unsplit / splits + (splits > 1 ? 2 * step + splits * partial : 0);
+  };
+  int best = 1;
+  for (int splits = 2; splits <= most; ++splits) {
+    best = time_with(splits) < time_with(best) ? splits : best;
+  }
+  return best;
 }
 
 ForwardRequest request_for(const core::AttentionProblem& problem, const Hardware& hardware,
@@ -83,11 +106,14 @@ ForwardChoice schedule_kernel(KernelChoice<Config> kernel, int resident_blocks, 
                               const core::AttentionProblem& problem, const Hardware& hardware,
                               const problem::Overrides& forced) {
   Config& config = kernel.config;
-  const int splits = config.paged ? 1
-                                  : std::clamp(forced.find("splits").value_or(choose_splits(
-                                                   problem, config.tile_rows(), config.tile_columns,
-                                                   pack, resident_blocks)),
-                                               1, 1024);
+  int splits = 1;
+  if (!config.paged) {
+    splits = most_splits(problem, config.tile_rows(), config.tile_columns, pack, resident_blocks);
+    if (hardware.takes_hopper_schedule(problem)) {
+      splits = splits_that_pay(splits, problem, config.tile_columns);
+    }
+    splits = std::clamp(forced.find("splits").value_or(splits), 1, 1024);
+  }
   const bool stores_vectors =
       !forced.flag("gather", false) && has_whole_vectors(problem.out, problem.value_dim);
   config.output = splits > 1       ? OutputPath::Splits

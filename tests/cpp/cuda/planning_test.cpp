@@ -222,6 +222,14 @@ TEST(Planning, ARelaysSpareBlocksLeaveThePassOnlyToFinishDq) {
   EXPECT_FALSE(choose_backward(problem, kH100, {}).is_relayed());
 }
 
+TEST(Planning, ManyQueriesSplitOnlyKeysThatRepayTheirPartialOutputs) {
+  const auto splits = [](int keys) {
+    return choose_forward(problem_of(256, 256, 256, keys).forward, kH100, {}).grid.schedule.splits;
+  };
+  EXPECT_EQ(splits(700), 1);
+  EXPECT_EQ(splits(100000), 4);
+}
+
 TEST(Planning, ALaterPassClaimsItsItems) {
   const BackwardChoice choice = choose_backward(problem_of(256, 256, 2048, 2048), kH100, {});
   ASSERT_EQ(choice.passes.size(), 2U);
