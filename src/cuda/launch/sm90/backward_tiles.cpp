@@ -30,7 +30,7 @@ void narrow_to_fit(Choice& kernel, const PassRequest& request) {
 }
 
 // Spends the shared memory that is left, on what hides most latency first.
-BackwardKernel with_stages(Choice kernel) {
+Choice with_stages(Choice kernel) {
   BackwardConfig& config = kernel.config;
   for (int* stages : {&config.column_value_stages, &config.row_stages, &config.row_value_stages,
                       &config.column_stages, &config.column_value_stages}) {
@@ -40,7 +40,7 @@ BackwardKernel with_stages(Choice kernel) {
       break;
     }
   }
-  return BackwardKernel(std::move(kernel));
+  return kernel;
 }
 
 bool is_plain(const Choice& kernel) { return kernel.parts.empty() && !kernel.config.listed; }
@@ -82,8 +82,7 @@ Choice only_dv(Choice kernel) {
   return kernel;
 }
 
-BackwardKernel with_staging(const BackwardKernel& fitted, const PassRequest& request) {
-  Choice kernel = {*fitted.on_hopper(), fitted.parts()};
+Choice with_staging(Choice kernel, const PassRequest& request) {
   BackwardConfig& config = kernel.config;
   if (request.tma_can_store && !config.writes_shares) {
     config.staged_panels =
@@ -93,7 +92,7 @@ BackwardKernel with_staging(const BackwardKernel& fitted, const PassRequest& req
     }
     config.stores_with_tma = config.staged_panels > 0;
   }
-  return BackwardKernel(std::move(kernel));
+  return kernel;
 }
 
 }  // namespace
@@ -109,21 +108,21 @@ std::vector<BackwardKernel> fit_pass(const PassRequest& request) {
       return {};
     }
     hold_rows(kernel, request);
-    return {with_stages(kernel)};
+    return {BackwardKernel(with_stages(kernel))};
   }
   config.tile_columns = 64;
   if (is_plain(kernel) && config.writes_rows && config.writes_dv &&
       request.forced.flag("paired", !fits(kernel, request))) {
-    return {with_staging(BackwardKernel(paired(kernel, request)), request)};
+    return {BackwardKernel(with_staging(paired(kernel, request), request))};
   }
   config.tile_columns = 32;
   const bool takes_two = config.writes_rows && config.writes_dv && !fits(kernel, request);
   config.writes_dv = config.writes_dv && !takes_two;
   narrow_to_fit(kernel, request);
   if (takes_two) {
-    return {with_stages(kernel), with_stages(only_dv(kernel))};
+    return {BackwardKernel(with_stages(kernel)), BackwardKernel(with_stages(only_dv(kernel)))};
   }
-  return {with_staging(with_stages(kernel), request)};
+  return {BackwardKernel(with_staging(with_stages(kernel), request))};
 }
 
 }  // namespace tilewise::cuda::sm90
