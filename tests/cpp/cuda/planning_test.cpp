@@ -217,6 +217,10 @@ TEST(Planning, ARelaysSpareBlocksLeaveThePassOnlyToFinishDq) {
 
   problem.dq = tensor();
   problem.forward.batch.key_lengths = {tensor().data, 1};
+  const BackwardChoice unknown = choose_backward(problem, kH100, {});
+  EXPECT_TRUE(unknown.is_relayed());
+  EXPECT_EQ(unknown.passes[0].grid.blocks, 132U);
+
   // Preparing would hold up a pass that may be this short.
   problem.forward.batch = {512, 64, 64, {}, {}, problem.forward.batch.key_lengths, {}};
   EXPECT_FALSE(choose_backward(problem, kH100, {}).is_relayed());
