@@ -84,6 +84,12 @@ def make(device):
     return Maker(device, torch.float32 if device == "cpu" else torch.bfloat16)
 
 
+@pytest.fixture
+def gpu():
+    yield Maker("cuda", torch.bfloat16)
+    torch.cuda.empty_cache()  # other test processes share the card
+
+
 def _each_fixture(all_paths):
     @pytest.fixture(
         params=[

@@ -11,17 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import oracle
 import paths
 import tilewise
-from inputs import Maker, check_attention, laid_out, run_python
+from inputs import check_attention, laid_out, run_python
 
 pytestmark = pytest.mark.gpu
 
 SPLITS = pytest.mark.parametrize("splits", [1, 3])
-
-
-@pytest.fixture
-def gpu():
-    yield Maker("cuda", torch.bfloat16)
-    torch.cuda.empty_cache()  # other test processes share the card
 
 
 def packed_problem(gpu):

@@ -11,16 +11,10 @@ import gradient_oracle
 import oracle
 import paths
 import tilewise
-from inputs import Maker, laid_out
+from inputs import laid_out
 from training import assert_same_bits, for_oracle, gradients, named, random_d_lse, random_d_out
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def gpu():
-    yield Maker("cuda", torch.bfloat16)
-    torch.cuda.empty_cache()  # other test processes share the card
 
 
 def packed_problem(gpu):

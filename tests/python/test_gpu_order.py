@@ -7,7 +7,6 @@ import torch
 
 import paths
 import tilewise
-from inputs import Maker
 from training import assert_same_bits, check_gradients, gradients, named, random_d_out
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
@@ -44,11 +43,6 @@ def packed(gpu, dim, heads):
 
 
 PROBLEMS = [full, one_tile_of_keys, blind_queries, unseen_keys, padded, packed]
-
-
-@pytest.fixture
-def gpu():
-    return Maker("cuda", torch.bfloat16)
 
 
 def poison_free_memory():

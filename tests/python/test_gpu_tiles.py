@@ -1,18 +1,12 @@
 """Each of Hopper's tilings that only some head dimensions or lengths take."""
 
 import pytest
-import torch
 
 import paths
-from inputs import Maker, check_attention
+from inputs import check_attention
 from training import check_gradients, named, random_d_out
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
-
-
-@pytest.fixture
-def gpu():
-    return Maker("cuda", torch.bfloat16)
 
 
 @pytest.mark.parametrize("force", ["warpgroups=3", "warpgroups=3,pack=1", "tile_keys=64"])

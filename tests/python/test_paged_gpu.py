@@ -19,11 +19,6 @@ EVERY_PATH = pytest.mark.parametrize("gpu_path", paths.PAGED_GPU_PATHS, ids=str)
 HUGE = 2**31 - 1
 
 
-@pytest.fixture
-def gpu():
-    return Maker("cuda", torch.bfloat16)
-
-
 def test_the_kernel_just_before_may_write_the_lengths(gpu):
     """Ours let the next one start early, and this one is slow. Its output's bits are the lengths:
     negative ones count as 0, and huge ones as all that the table holds."""
