@@ -53,7 +53,7 @@ double worth_of_third(const ForwardConfig& config) {
 }
 
 // Counted in scores. Tall or wide tiles waste some at the edges and the diagonal, and few items
-// leave multiprocessors idle. The constants are fitted to an H100, on other shapes than `bench`'s.
+// leave multiprocessors idle. The constants are fitted to an H100.
 double time_of(const Choice& kernel, const ForwardRequest& request) {
   const ForwardConfig& config = kernel.config;
   constexpr int kSamples = 8;
