@@ -4,6 +4,7 @@
 
 #define TILEWISE_ARCHITECTURE 90
 #define TILEWISE_FULL_PRECISION false
+#define TILEWISE_HAS_TWINS false
 
 #define __CUDACC_RTC__
 #define __CUDACC_VER_MAJOR__ 13

@@ -40,6 +40,12 @@ struct Batch {
 
   [[nodiscard]] TILEWISE_INLINE bool packed() const { return q_offsets.data != nullptr; }
 
+  // Whether only the arrays, which may be on a GPU, tell how long each sequence is.
+  [[nodiscard]] TILEWISE_INLINE bool hides_lengths() const {
+    return packed() || k_offsets.data != nullptr || key_lengths.data != nullptr ||
+           key_starts.data != nullptr;
+  }
+
   // The size of the tensors' batch dimension.
   [[nodiscard]] TILEWISE_INLINE int slabs() const { return packed() ? 1 : sequences; }
 

@@ -19,9 +19,12 @@ struct TileWalk {
 
   // One of `count` consecutive shares; late ones may be empty.
   [[nodiscard]] TILEWISE_INLINE constexpr TileWalk split(int index, int count) const {
-    const int share = ceil_div(tiles.size(), count);
-    const int begin = lesser(tiles.begin + index * share, tiles.end);
-    return {{begin, lesser(begin + share, tiles.end)}, full};
+    return piece(index, ceil_div(tiles.size(), count));
+  }
+
+  [[nodiscard]] TILEWISE_INLINE constexpr TileWalk piece(int index, int size) const {
+    const int begin = lesser(tiles.begin + index * size, tiles.end);
+    return {{begin, lesser(begin + size, tiles.end)}, full};
   }
 };
 

@@ -4,14 +4,17 @@ target_sources(tilewise PRIVATE
   launch/append.cpp
   launch/backward.cpp
   launch/backward_choice.cpp
+  launch/backward_fitter.cpp
+  launch/backward_grids.cpp
   launch/backward_times.cpp
   launch/copy_pages.cpp
   launch/devices.cpp
   launch/forward.cpp
   launch/forward_choice.cpp
+  launch/forward_grid.cpp
   launch/forward_launch.cpp
-  launch/group_sums.cpp
   launch/hardware.cpp
+  launch/key_shares.cpp
   launch/loaded_kernels.cpp
   launch/merge.cpp
   launch/paged.cpp
@@ -24,7 +27,9 @@ target_sources(tilewise PRIVATE
   launch/relay_choice.cpp
   launch/row_map.cpp
   launch/tile_listing.cpp
+  launch/timeline.cpp
   launch/sm80/backward_tiles.cpp
   launch/sm80/forward_tiles.cpp
   launch/sm90/backward_tiles.cpp
-  launch/sm90/forward_tiles.cpp)
+  launch/sm90/forward_tiles.cpp
+  launch/sm90/forward_times.cpp)

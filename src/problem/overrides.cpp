@@ -16,16 +16,13 @@ std::string_view environment(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-constexpr auto kNames =
-    std::to_array<std::string_view>({"architecture", "blocks",     "cpu_block_panels",
-                                     "cpu_narrow",   "cpu_shares", "cpu_tile_keys",
-                                     "decode_rows",  "dk_columns", "dq_columns",
-                                     "fused",        "gather",     "grid",
-                                     "group_parts",  "ordered",    "pack",
-                                     "paired",       "row_tiles",  "shared_kib",
-                                     "shared_rows",  "spare",      "splits",
-                                     "stages",       "tall",       "teams",
-                                     "tile_keys",    "warpgroups"});
+constexpr auto kNames = std::to_array<std::string_view>(
+    {"architecture",  "blocks",       "cpu_block_panels", "cpu_narrow", "cpu_shares",
+     "cpu_tile_keys", "decode_rows",  "dk_columns",       "dq_columns", "fused",
+     "gather",        "grid",         "group_parts",      "ordered",    "pack",
+     "paired",        "query_splits", "row_tiles",        "shared_kib", "shared_rows",
+     "spare",         "splits",       "stages",           "tall",       "teams",
+     "tile_keys",     "warpgroups"});
 
 struct Entry {
   std::string_view name;

@@ -75,16 +75,16 @@ BACKWARD_CPU_PATHS = [
     Path("cpu", "splits=3,cpu_shares=3,cpu_tile_keys=64,cpu_block_panels=1"),
 ]
 HOPPER_PASSES = [
-    "fused=1,spare=130,ordered=0",
-    "fused=0,spare=130,group_parts=2",
+    "fused=1,spare=130,ordered=0,query_splits=2",
+    "fused=0,spare=130,group_parts=2,query_splits=3",
     "fused=0,paired=1",
 ]
 BACKWARD_GPU_PATHS = [
     Path("cuda", force)
     for force in [
-        "fused=1,group_parts=1",
+        "fused=1,group_parts=1,ordered=0",
         "fused=0,group_parts=1",
-        "gather=1",
+        "fused=1,gather=1",
         "fused=0,dq_columns=32,dk_columns=32",
         "fused=1,splits=3,pack=1,ordered=1",
         *(HOPPER_PASSES if TAKES_HOPPER_SCHEDULE else ["fused=1,grid=4,stages=1", "grid=6"]),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import paths
+import tilewise
 from inputs import Maker
 from training import gradients, named, random_d_out
 
@@ -51,11 +52,19 @@ def mostly_unlisted(gpu):
 # With one spare multiprocessor the pass waits to be prepared for; with most, finishing waits.
 @pytest.mark.parametrize(
     "force",
-    ["", "spare=1", "spare=1,ordered=0", "spare=120,ordered=0", "spare=9,group_parts=2,ordered=0"],
+    [
+        "ordered=0",
+        "spare=1,ordered=1",
+        "spare=1,ordered=0",
+        "spare=120,ordered=0",
+        "spare=9,group_parts=2,ordered=0",
+        "spare=9,query_splits=3,ordered=0",
+    ],
 )
 @pytest.mark.parametrize("problem", [dense, grouped, padded, packed, wide, sparse, mostly_unlisted])
 def test_a_relay_changes_no_result(problem, force):
     gpu = Maker("cuda", torch.bfloat16)
+    force += ",group_parts=1"  # or the cuts could follow the relay, and change the bits
     # New values each time: a kernel that ran too early would otherwise find the right old ones.
     for _ in range(4):
         arguments = problem(gpu)
@@ -73,7 +82,10 @@ def test_a_relay_changes_no_result(problem, force):
 
 # Few long items leave most multiprocessors to the next kernel, while the last ones still run.
 @pytest.mark.parametrize("parts", [1, 2])
-@pytest.mark.parametrize(("dim", "force"), [(128, ""), (256, ""), (256, "paired=0,spare=3")])
+@pytest.mark.parametrize(
+    ("dim", "force"),
+    [(128, "fused=1"), (128, "fused=0"), (192, "fused=1"), (256, ""), (256, "paired=0,spare=3")],
+)
 def test_kernels_that_start_early_read_nothing_unfinished(dim, force, parts):
     gpu = Maker("cuda", torch.bfloat16)
     for _ in range(4):
@@ -86,3 +98,35 @@ def test_kernels_that_start_early_read_nothing_unfinished(dim, force, parts):
             for name in "qkv":
                 expected = gradients(arguments, d_out, wanted=(name,))[name]
                 torch.testing.assert_close(found[name], expected, rtol=2**-7, atol=1e-3)
+
+
+@pytest.mark.parametrize("force", ["fused=1,ordered=0", "ordered=1", "fused=0"])
+def test_the_kernel_just_before_may_write_any_input(gpu, force):
+    """Ours let the next one start early, and these are slow. The lengths are an output's bits."""
+    slow_q, slow_k, signs = gpu.qkv(200, 1 << 16)
+    q, k, v = (x.requires_grad_() for x in gpu.qkv(200, 200))
+    many = gpu.qkv(70, 70, batch=32)
+
+    def slow():
+        return tilewise.attention(slow_q, slow_k, signs)
+
+    def step(make):
+        x = make()
+        attended = tilewise.attention(x, x, x)
+        lengths = make().view(torch.int32).flatten()[:32]
+        padded = tilewise.attention(*many, key_lengths=lengths)
+        out = tilewise.attention(q, k, v)
+        return attended, padded, *torch.autograd.grad(out, (q, k, v), make())[1:]
+
+    graph = torch.cuda.CUDAGraph()
+    with paths.Path("cuda", f"splits=1,{force}").forced(), torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        step(slow)
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            found = step(slow)
+        for _ in range(10):
+            signs[:] = gpu.normal(64).sign()
+            graph.replay()
+            finished = slow()
+            torch.cuda.synchronize()
+            assert all(map(torch.equal, found, step(finished.clone)))

@@ -53,4 +53,6 @@ def test_backward(gpu, dim, value_dim, force):
 @pytest.mark.parametrize("dim", [80, 192])
 def test_backward_with_more_items_than_multiprocessors(gpu, dim):
     arguments = named(gpu.qkv(200, 260, batch=6, heads=8, dim=dim), window=(70, 0))
-    check_gradients(arguments, random_d_out(gpu, arguments))
+    for force in ("fused=0", "fused=1"):
+        with paths.Path("cuda", force).forced():
+            check_gradients(arguments, random_d_out(gpu, arguments))

@@ -36,16 +36,16 @@ struct QueryTiles {
 
   float* arrays = nullptr;
   float* dq_sums = nullptr;
-  int rows = 0;
+  core::Divisor rows = 0;
   int slices = 0;  // none unless the key-major pass adds up dQ
   core::u32 per_strip = 0;
 
-  [[nodiscard]] TILEWISE_INLINE core::i64 first_of(const core::AttentionProblem& problem,
+  [[nodiscard]] TILEWISE_INLINE core::u32 first_of(const core::AttentionProblem& problem,
                                                    const Work& work, int head) const {
     if (problem.batch.packed()) {
-      return core::i64{head} * per_strip + first_tile_of(work.place, work.sequence.q_start, rows);
+      return head * per_strip + first_tile_of(work.place, work.sequence.q_start, rows);
     }
-    return (core::i64{work.batch} * problem.heads + head) * per_strip;
+    return (work.batch * problem.heads + head) * per_strip;
   }
 
   [[nodiscard]] TILEWISE_INLINE float* arrays_of(core::i64 tile) const {
@@ -77,6 +77,9 @@ struct PrepareConfig {
   [[nodiscard]] TILEWISE_INLINE constexpr int threads() const {
     return is_relayed ? 1024 : kQueryTileThreads;
   }
+  [[nodiscard]] TILEWISE_INLINE constexpr int resident_blocks() const {
+    return !is_relayed && rows * value_dim * core::size_of(type) <= 16384 ? 4 : 1;
+  }
   [[nodiscard]] TILEWISE_INLINE constexpr int warps_per_tile() const {
     return is_relayed ? rows / 32 : kQueryTileWarps;
   }
@@ -98,6 +101,7 @@ struct Relay {
   core::u32 key_tiles_per_strip = 0;
   int item_heads = 1;
   int key_tile_rows = 0;
+  int splits = 1;  // which each raise the flag of their tile of keys
 
   [[nodiscard]] TILEWISE_INLINE bool is_on() const { return prepared != nullptr; }
 
@@ -129,6 +133,15 @@ struct QueryTileParameters {
   Relay relay;
   core::u32 ordered_items = 0;  // of the first pass, if it is ordered
   core::Strided sink_shares;    // (batch, head, query) in FP32; null unless wanted
+
+  TILEWISE_INLINE bool locate(core::u32 item, Work& work) const {
+    return schedule.locate<Side::Queries>(problem.forward, item, tiles.rows, work);
+  }
+
+  [[nodiscard]] TILEWISE_INLINE core::Range key_tiles_of(const Work& work) const {
+    return schedule.walk<Side::Queries>(problem.forward.band, work, tiles.rows, relay.key_tile_rows)
+        .tiles;
+  }
 };
 
 struct BackwardParameters {
@@ -154,18 +167,28 @@ struct SumParameters {
   core::Strided shares, target;
 };
 
-// Adds up dK and dV where several items each took a part of a KV head's query heads.
-struct GroupSumParameters {
+// Adds up dK and dV where several items each did a part of the work of a tile of keys.
+struct ShareSums {
+  static constexpr int kFoursPerThread = 2;
+
   struct Gradient {
-    core::Strided shares;  // FP32, with `parts` heads for each KV head, and rows padded to fours
+    core::Strided shares;  // FP32, with `count` heads for each KV head, and rows padded to fours
     core::Strided target;
-    int columns = 0;  // none unless it is wanted
+    int columns = 0;
+    core::Divisor fours = 1;  // in a row
+    core::u32 blocks = 0;     // none unless it is wanted
   };
 
-  core::Batch batch;
-  int kv_heads = 0;
-  int parts = 0;
+  int count = 0;
+  core::Divisor rows = 1;
+  core::Divisor kv_heads = 1;
   Gradient gradients[2];
+};
+
+struct FinishParameters {
+  QueryTileParameters queries;
+  core::u32 dq_blocks = 0;  // one for each tile of queries, if dQ's sums are to be rounded
+  ShareSums shares;
 };
 
 // Rounds FP32 values into `target`, or zeroes it if there are none.

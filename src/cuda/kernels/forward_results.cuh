@@ -23,9 +23,14 @@ TILEWISE_INLINE void write_split_row(const ForwardParameters& parameters, const 
   const core::i64 index =
       SplitResults::row_index(problem, at.batch, at.head, at.row) * parameters.schedule.splits +
       split;
-  tile::store_row_in_elements<core::Element::Float32>(
-      output, half, parameters.splits.outputs + index * problem.value_dim + first_column,
-      exists ? problem.value_dim - first_column : 0, 1);
+  float* row = parameters.splits.outputs + index * problem.value_dim + first_column;
+  const int columns = exists ? problem.value_dim - first_column : 0;
+  // A quad's pairs fill a sector, and memory is slow to take part of one.
+  if (problem.value_dim % 2 == 0) {
+    tile::store_row_in_pairs<core::Element::Float32>(output, half, row, columns);
+  } else {
+    tile::store_row_in_elements<core::Element::Float32>(output, half, row, columns, 1);
+  }
   if (exists && first_column == 0 && ptx::lane() % 4 == 0) {
     reinterpret_cast<float2*>(parameters.splits.statistics)[index] = {statistics.max,
                                                                       statistics.sum};

@@ -47,10 +47,10 @@ TILEWISE_INLINE void for_each_shared_part(const ForwardParameters& parameters,
   }
 }
 
-template <auto C, class Handler>
+template <auto C, bool kIsPersistent, class Handler>
 TILEWISE_INLINE void for_each_whole_tile(const ForwardParameters& parameters,
                                          const Handler& handle) {
-  for_each_claimed(parameters.schedule.items(), parameters.claimed_items, [&](core::u32 rank) {
+  const auto take = [&](core::u32 rank) {
     Work work;
     if (!find_work<C.listed, Side::Queries>(parameters, parameters.problem, rank, 0, C.tile_rows(),
                                             C.tile_columns, work) ||
@@ -59,10 +59,16 @@ TILEWISE_INLINE void for_each_whole_tile(const ForwardParameters& parameters,
       return;
     }
     handle(work);
-  });
+  };
+  if constexpr (kIsPersistent) {
+    for_each_claimed(parameters.schedule.items(), parameters.claimed_items, take);
+  } else if (blockIdx.x < parameters.schedule.items()) {
+    take(blockIdx.x);
+  }
 }
 
-template <auto C, class Handler>
+// Unless the grid is persistent, it has a block for each tile.
+template <auto C, bool kIsPersistent, class Handler>
 TILEWISE_INLINE void for_each_forward_work(const ForwardParameters& parameters,
                                            const Handler& handle) {
   const auto with_a_tile = [&](Work work) {
@@ -77,13 +83,13 @@ TILEWISE_INLINE void for_each_forward_work(const ForwardParameters& parameters,
     for_each_shared_part<C>(parameters, with_a_tile);
   }
   if constexpr (C.takes_tiles) {
-    for_each_whole_tile<C>(parameters, with_a_tile);
+    for_each_whole_tile<C, kIsPersistent>(parameters, with_a_tile);
   }
 }
 
 template <auto C>
-TILEWISE_INLINE int pack_of(const ForwardParameters& parameters) {
-  return C.packs_heads ? parameters.schedule.pack : 1;
+TILEWISE_INLINE core::Divisor pack_of(const ForwardParameters& parameters) {
+  return C.packs_heads ? parameters.schedule.pack : core::Divisor(1);
 }
 
 // `row` counts from the start of the work's sequence.

@@ -76,6 +76,7 @@ TILEWISE_INLINE void combine_splits(const CombineParameters& parameters) {
   const core::AttentionProblem& problem = parameters.problem;
   const int batches = problem.batch.slabs();
   ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
   for_each_row(batches, problem.heads, problem.batch.q_rows, [&](i64 index, const RowPlace& place) {
     const i64 first = index * parameters.splits;
     const auto statistics_of = [&](int split) {

@@ -55,37 +55,6 @@ TILEWISE_INLINE void sum_shares(const SumParameters& parameters) {
                sum_element);
 }
 
-template <core::Element kType>
-TILEWISE_INLINE void sum_groups(const GroupSumParameters& parameters) {
-  const auto sum_row = [&](const RowPlace& at) {
-#pragma unroll
-    for (const auto& [shares, target, columns] : parameters.gradients) {
-#pragma unroll 1
-      for (int first = 4 * ptx::lane(); first < columns; first += 4 * ptx::kWarpThreads) {
-        const float* share = shares.at<float>(at.batch, at.head * parameters.parts, at.row) + first;
-        float sums[4] = {};
-#pragma unroll 4
-        for (int part = 0; part < parameters.parts; ++part, share += shares.head_stride) {
-          const float4 four = __ldcs(reinterpret_cast<const float4*>(share));
-          sums[0] += four.x;
-          sums[1] += four.y;
-          sums[2] += four.z;
-          sums[3] += four.w;
-        }
-        tile::store_four<kType>(target.at<tile::Stored<kType>>(at.batch, at.head, at.row, first),
-                                sums, columns - first, target.column_stride);
-      }
-    }
-  };
-  ptx::wait_for_previous_kernel();
-  const core::Batch& batch = parameters.batch;
-  const int first_row = batch.sequence(0).k_start;
-  for_each_row(batch.slabs(), parameters.kv_heads, batch.k_rows - first_row,
-               [&](core::i64, const RowPlace& at) {
-                 sum_row({at.batch, at.head, first_row + at.row});
-               });
-}
-
 TILEWISE_INLINE void round_values(const RoundParameters& parameters) {
   constexpr int kAtATime = 8;
   constexpr int kLanes = ptx::kWarpThreads;

@@ -1,6 +1,7 @@
 // Numbers the work of a pass, for a persistent grid to take in order. Tested on the host.
 #pragma once
 
+#include "core/divisor.hpp"
 #include "core/problem.hpp"
 #include "core/tile_walk.hpp"
 
@@ -37,26 +38,33 @@ TILEWISE_INLINE core::u32 first_tile_of(int place, int first_row, int tile_rows)
 // are packed, across all of them. Strips are taken in sections whose inputs fit in L2. Within a
 // section, the tiles that a causal mask makes long go first.
 struct Schedule {
-  core::u32 tiles_per_strip = 0;
-  core::u32 strips = 0;
-  core::u32 section_strips = 1;
-  int head_step = 1;  // heads in a group
-  int pack = 1;       // of those, how many share a tile
-  int splits = 1;
+  core::Divisor tiles_per_strip = 0;
+  int strips = 0;
+  core::Divisor section_strips = 1;
+  core::Divisor head_step = 1;  // heads in a group
+  core::Divisor pack = 1;       // of those, how many share a tile
+  core::Divisor splits = 1;     // of the columns that a tile of rows meets
+  core::Divisor head_groups = 1;
+  core::Divisor heads_per_kv_head = 1;
   // One block takes an item for all sequences, or all heads, in turn, when their sums must be
   // added in a fixed order. Such a dimension has no strips of its own.
   int serial_batches = 1;
-  int serial_heads = 1;
+  core::Divisor serial_heads = 1;
   // Sequences whose strips are neighbours, so that L2 serves the bias that they share.
-  core::u32 inner_batches = 1;
+  core::Divisor inner_batches = 1;
   bool follows_keys = false;  // tiles of queries go first to last, as tiles of keys do
   // If not 0, the rows are counted in units of this many, and the tile that lacks some is the
   // first.
-  int unit_rows = 0;
+  core::Divisor unit_rows = 0;
 
   [[nodiscard]] TILEWISE_INLINE core::u32 items() const { return tiles_per_strip * strips; }
 
   [[nodiscard]] TILEWISE_INLINE core::u32 turns() const { return serial_batches * serial_heads; }
+
+  // Not counting their splits, which are neighbours.
+  [[nodiscard]] TILEWISE_INLINE int whole_strips_in_section() const {
+    return core::greater(section_strips / splits, 1);
+  }
 
   struct Position {
     core::u32 strip;
@@ -67,19 +75,21 @@ struct Schedule {
   [[nodiscard]] TILEWISE_INLINE Position position(core::u32 item) const {
     // Counting from the end puts a short section first, where it cannot unbalance the finish.
     const core::u32 from_end = items() - 1 - item;
-    const core::u32 first_strip = from_end / (section_strips * tiles_per_strip) * section_strips;
-    const core::u32 width = core::lesser(section_strips, strips - first_strip);
+    const core::u32 first_strip = from_end / tiles_per_strip / section_strips * section_strips;
+    const core::u32 width = core::lesser<core::u32>(section_strips, strips - first_strip);
     const core::u32 within = from_end - first_strip * tiles_per_strip;
+    const bool is_whole = static_cast<int>(width) == section_strips;
+    const core::u32 rank = is_whole ? within / section_strips : within / width;
     const bool ascends = kSide == Side::Keys || follows_keys;
-    return {first_strip + within % width,
-            ascends ? tiles_per_strip - 1 - within / width : within / width};
+    return {first_strip + within - rank * width, ascends ? tiles_per_strip - 1 - rank : rank};
   }
 
-  // Counts an item's tile strip by strip, whatever the order in which items are taken.
+  // Counts an item's tile strip by strip, whatever the order in which items are taken. Its splits
+  // have one number.
   template <Side kSide>
   [[nodiscard]] TILEWISE_INLINE core::u32 tile_number(core::u32 item) const {
     const Position at = position<kSide>(item);
-    return at.strip * tiles_per_strip + at.tile;
+    return at.strip / splits * tiles_per_strip + at.tile;
   }
 
   // Fills in everything but the walk. False for a number that stands for no rows.
@@ -87,34 +97,26 @@ struct Schedule {
   TILEWISE_INLINE bool locate(const core::AttentionProblem& problem, core::u32 item, int tile_rows,
                               Work& work, core::u32 turn = 0) const {
     auto [strip, tile] = position<kSide>(item);
-    const core::u32 inner_batch = strip % inner_batches;
-    strip /= inner_batches;
-    const core::u32 head_groups = problem.heads / head_step;
-    work.head = static_cast<int>(strip % head_groups * head_step + turn % serial_heads);
-    strip /= head_groups;
     work.split = static_cast<int>(strip % splits);
+    strip = strip / splits;
+    const core::u32 inner_batch = strip % inner_batches;
+    strip = strip / inner_batches;
+    work.head = static_cast<int>(strip % head_groups * head_step + turn % serial_heads);
     work.place =
-        static_cast<int>(strip / splits * inner_batches + inner_batch + turn / serial_heads);
+        static_cast<int>(strip / head_groups * inner_batches + inner_batch + turn / serial_heads);
 
     const core::Batch& batch = problem.batch;
-    const core::IndexArray& offsets = kSide == Side::Queries ? batch.q_offsets : batch.k_offsets;
-    core::Range rows = {0, kSide == Side::Queries ? batch.q_rows : batch.k_rows};
-    if (batch.packed()) {
-      work.place = find_sequence(offsets, batch.sequences, rows.end, tile, tile_rows);
-      rows.begin = offsets.bounded(work.place, 0, rows.end);
-      tile -= first_tile_of(work.place, rows.begin * pack, tile_rows);
-      if (work.place < batch.sequences) {
-        rows.end = offsets.bounded(work.place + 1, rows.begin, rows.end);
-      }
+    int rows = kSide == Side::Queries ? batch.q_rows : batch.k_rows;
+    // A short call waits for this code to be fetched, so the usual case goes straight through.
+    if (__builtin_expect(batch.hides_lengths(), false)) {
+      rows = read_lengths<kSide>(batch, tile_rows, tile, work);
+    } else {
+      work.batch = work.place;
+      work.sequence = {0, batch.q_rows, 0, batch.k_rows};
     }
-    work.batch = core::lesser(work.place, batch.sequences - 1);
-    // Rows past the last offset form one more sequence, which sees nothing, so they are written.
-    work.sequence = work.place < batch.sequences ? batch.sequence(work.place)
-                    : kSide == Side::Queries     ? core::Sequence{rows.begin, rows.size(), 0, 0}
-                                                 : core::Sequence{0, 0, rows.begin, 0};
-    work.rows = rows.size() * pack;
+    work.rows = rows * pack;
     work.first_row = static_cast<int>(tile * tile_rows);
-    const bool exists = tile < static_cast<core::u32>(core::ceil_div(work.rows, tile_rows));
+    const bool exists = core::i64{tile} * tile_rows < work.rows;
     if constexpr (kSide == Side::Queries) {
       shorten_first_tile(work, tile_rows);
     }
@@ -134,6 +136,7 @@ struct Schedule {
     work.first_row = core::greater(work.first_row - lacking, 0);
   }
 
+  // Of all the work's splits.
   template <Side kSide>
   [[nodiscard]] TILEWISE_INLINE core::TileWalk walk(const core::Band& band, const Work& work,
                                                     int tile_rows, int tile_columns) const {
@@ -141,7 +144,7 @@ struct Schedule {
     if constexpr (kSide == Side::Queries) {
       const core::Range queries = {work.first_row / pack,
                                    (core::lesser(end, work.rows) - 1) / pack + 1};
-      return core::walk_keys(band, work.sequence, queries, tile_columns).split(work.split, splits);
+      return core::walk_keys(band, work.sequence, queries, tile_columns);
     } else {
       const core::Range keys = {work.first_row, core::lesser(end, work.sequence.keys)};
       if (keys.size() == 0) {
@@ -153,7 +156,38 @@ struct Schedule {
     }
   }
 
+  [[nodiscard]] TILEWISE_INLINE core::TileWalk split_of(const Work& work,
+                                                        const core::TileWalk& whole) const {
+    return whole.piece(work.split, (whole.tiles.size() + splits - 1) / splits);
+  }
+
+  [[nodiscard]] TILEWISE_INLINE int kv_head_of(const Work& work) const {
+    return work.head / heads_per_kv_head;
+  }
+
  private:
+  // Finds the work's sequence, and gives its rows. `tile` then counts from the sequence's start.
+  template <Side kSide>
+  TILEWISE_INLINE int read_lengths(const core::Batch& batch, int tile_rows, core::u32& tile,
+                                   Work& work) const {
+    const core::IndexArray& offsets = kSide == Side::Queries ? batch.q_offsets : batch.k_offsets;
+    core::Range rows = {0, kSide == Side::Queries ? batch.q_rows : batch.k_rows};
+    if (batch.packed()) {
+      work.place = find_sequence(offsets, batch.sequences, rows.end, tile, tile_rows);
+      rows.begin = offsets.bounded(work.place, 0, rows.end);
+      tile -= first_tile_of(work.place, rows.begin * pack, tile_rows);
+      if (work.place < batch.sequences) {
+        rows.end = offsets.bounded(work.place + 1, rows.begin, rows.end);
+      }
+    }
+    work.batch = core::lesser(work.place, batch.sequences - 1);
+    // Rows past the last offset form one more sequence, which sees nothing, so they are written.
+    work.sequence = work.place < batch.sequences ? batch.sequence(work.place)
+                    : kSide == Side::Queries     ? core::Sequence{rows.begin, rows.size(), 0, 0}
+                                                 : core::Sequence{0, 0, rows.begin, 0};
+    return rows.size();
+  }
+
   [[nodiscard]] TILEWISE_INLINE int find_sequence(const core::IndexArray& offsets, int sequences,
                                                   int rows, core::u32 tile, int tile_rows) const {
     int low = 0;

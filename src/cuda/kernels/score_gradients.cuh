@@ -154,16 +154,18 @@ class ScoreGradients {
     }
   }
 
-  // Completes and stores them. Each holds the `part`th stretch of its columns.
+  // Completes and stores them. Each holds the `part`th stretch of its columns, and the sums over
+  // that split of the queries.
   template <class RowGradient, class Dv>
   TILEWISE_INLINE void write(const BackwardParameters& parameters, tile::ThreadRows rows,
                              const Visible& visible, RowGradient& row_gradient, Dv& dv,
-                             core::u8* scratch, int part = 0) const {
+                             core::u8* scratch, int part, int split = 0) const {
     const core::BackwardProblem& backward = parameters.problem;
     const core::AttentionProblem& problem = backward.forward;
     if constexpr (C.key_major) {
-      rows.head[0] /= parameters.schedule.head_step;
-      rows.head[1] /= parameters.schedule.head_step;
+      const int head = rows.head[0] / parameters.schedule.head_step;
+      rows.head[0] = rows.head[1] =
+          C.writes_shares ? head * parameters.schedule.splits + split : head;
     }
     const int start = C.key_major ? rows.sequence.k_start : rows.sequence.q_start;
     constexpr core::Element kType =

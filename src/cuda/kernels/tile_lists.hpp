@@ -44,13 +44,9 @@ struct ListParameters {
   int tile_rows = 0;
   int tile_columns = 0;
 
-  // Of all the splits together.
   template <Side kSide>
-  [[nodiscard]] TILEWISE_INLINE core::TileWalk band_walk(Work work) const {
-    Schedule whole = schedule;
-    whole.splits = 1;
-    work.split = 0;
-    return whole.walk<kSide>(problem.band, work, tile_rows, tile_columns);
+  [[nodiscard]] TILEWISE_INLINE core::TileWalk band_walk(const Work& work) const {
+    return schedule.walk<kSide>(problem.band, work, tile_rows, tile_columns);
   }
 
   // For a tile of that walk. Negative if it is left out.

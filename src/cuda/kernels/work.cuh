@@ -5,28 +5,24 @@
 
 namespace tilewise::kernels {
 
+TILEWISE_INLINE core::u32 claim_item(core::u32* claimed) {
+  return __shfl_sync(ptx::kAllLanes, ptx::lane() == 0 ? atomicAdd(claimed, 1U) : 0, 0);
+}
+
 // Calls handle(item) for this block's items. `claimed` counts those taken after each block's
-// first; without it they are dealt out in turn. If items wait for earlier ones, the first is
-// claimed too: its block may start late. Otherwise a block may stop after its `last`.
-template <bool kWaitsForEarlier = false, class Handler>
+// first; without it they are dealt out in turn. A block that may start late claims its first too.
+// It may stop after its `last`.
+template <class Handler>
 TILEWISE_INLINE void for_each_claimed(core::u32 items, core::u32* claimed, const Handler& handle,
-                                      const core::u32* last = nullptr) {
-  const auto claim = [&] {
-    return __shfl_sync(ptx::kAllLanes, ptx::lane() == 0 ? atomicAdd(claimed, 1U) : 0, 0);
-  };
-  if constexpr (kWaitsForEarlier) {
-    for (core::u32 item = claim(); item < items; item = claim()) {
-      handle(item);
+                                      bool claims_first = false, const core::u32* last = nullptr) {
+  for (core::u32 item = claims_first ? claim_item(claimed) : blockIdx.x; item < items;
+       item += claims_first ? 0 : gridDim.x) {
+    handle(item);
+    if (last != nullptr && ptx::any_lane(item >= *last)) {
+      return;
     }
-  } else {
-    for (core::u32 item = blockIdx.x; item < items; item += gridDim.x) {
-      handle(item);
-      if (last != nullptr && ptx::any_lane(item >= *last)) {
-        return;
-      }
-      if (claimed != nullptr) {
-        item = claim();
-      }
+    if (claims_first || claimed != nullptr) {
+      item = claim_item(claimed);
     }
   }
 }
@@ -46,12 +42,9 @@ TILEWISE_INLINE bool find_work(const Parameters& parameters, const core::Attenti
   if (!schedule.locate<kSide>(problem, item, tile_rows, work, turn)) {
     return false;
   }
-  if constexpr (kListed) {
-    work.walk =
-        parameters.lists.walk(item * schedule.turns() + turn).split(work.split, schedule.splits);
-  } else {
-    work.walk = schedule.walk<kSide>(problem.band, work, tile_rows, tile_columns);
-  }
+  work.walk = schedule.split_of(
+      work, kListed ? parameters.lists.walk(item * schedule.turns() + turn)
+                    : schedule.walk<kSide>(problem.band, work, tile_rows, tile_columns));
   return true;
 }
 

@@ -276,6 +276,24 @@ KernelAccount differentiating(const Problem& problem, const BackwardPass& pass, 
   return launched(std::move(account), pass.kernel, pass.grid.blocks);
 }
 
+KernelAccount finishing(const Problem& problem, const BackwardChoice& choice) {
+  const Sizes sizes(problem);
+  KernelAccount account = streaming(finish_entry(problem.q.type, choice.stores_vectors), "", 0);
+  const auto add_job = [&](const std::string& job, double bytes) {
+    account.job += (account.job.empty() ? "" : ", and ") + job;
+    add_bytes(account, bytes, bytes);
+  };
+  if (choice.leaves_sums()) {
+    add_job("rounds dQ's FP32 sums", sizes.queries * (sums_row_bytes(problem) + sizes.q_row));
+  }
+  if (const int count = choice.cuts.shares(); count > 1) {
+    const double shares = count * (problem.head_dim + problem.value_dim) * kFloatBytes;
+    add_job("adds up " + std::to_string(count) + " shares of dK and dV",
+            sizes.keys * (shares + sizes.k_row + sizes.v_row));
+  }
+  return account;
+}
+
 }  // namespace
 
 Accounts account_for(const Problem& given, const Hardware& hardware) {
@@ -327,19 +345,10 @@ Accounts account_for(const core::BackwardProblem& problem, const Hardware& hardw
       prepare_queries_entry(forward, choice), "sums each row of dO * O" + where,
       sizes.queries * (2 * sizes.out_row + statistics + (choice.adds_in_order() ? 0 : sums))));
   for (const BackwardPass& pass : choice.passes) {
-    accounts.push_back(differentiating(forward, pass, choice.group_parts));
+    accounts.push_back(differentiating(forward, pass, choice.cuts.shares()));
   }
-  if (choice.leaves_sums()) {
-    accounts.push_back(streaming(finish_dq_entry(problem.dq.type, choice.stores_vectors),
-                                 "rounds dQ's FP32 sums", sizes.queries * (sums + sizes.q_row)));
-  }
-  if (choice.group_parts > 1) {
-    const double shares = choice.group_parts * (forward.head_dim + forward.value_dim) * kFloatBytes;
-    accounts.push_back(streaming(sum_groups_entry(forward.q.type),
-                                 "adds up dK and dV from the " +
-                                     std::to_string(choice.group_parts) +
-                                     " parts of each group of heads",
-                                 sizes.keys * (shares + sizes.k_row + sizes.v_row)));
+  if (choice.needs_finishing()) {
+    accounts.push_back(finishing(forward, choice));
   }
   return accounts;
 }

@@ -2,7 +2,7 @@
 
 #include "cuda/backend.hpp"
 #include "cuda/launch/devices.hpp"
-#include "cuda/launch/group_sums.hpp"
+#include "cuda/launch/key_shares.hpp"
 #include "cuda/launch/loaded_kernels.hpp"
 #include "cuda/launch/part_gradients.hpp"
 #include "cuda/launch/row_map.hpp"
@@ -46,7 +46,7 @@ void encode_result_maps(const kernels::sm90::BackwardConfig& config,
   if (config.finishes_dq()) {
     encode_tensor_map(&into.dq_map, describe_rows(problem.dq, head_dim, tile::kWarpRows));
   }
-  if (!config.stages_rows() && config.staged_panels == 0) {
+  if (!config.stores_rows_with_tma()) {
     return;
   }
   const int rows = config.stages_rows() ? tile::kWarpgroupRows : tile::kWarpRows;
@@ -72,11 +72,11 @@ struct BackwardPlan::State {
   const Kernel* prepare = nullptr;
   unsigned prepare_threads = 0;
   std::vector<const Kernel*> passes;
-  const Kernel* finish_dq = nullptr;
+  const Kernel* finish = nullptr;
   std::size_t sums_offset = 0;
   std::size_t arrays_offset = 0;
-  std::optional<GroupSums> groups;
-  std::size_t groups_offset = 0;
+  std::optional<KeyShares> shares;
+  std::size_t shares_offset = 0;
   std::size_t parts_offset = 0;
   std::optional<TileListing> listing;
   std::size_t lists_offset = 0;
@@ -103,8 +103,9 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
   for (const BackwardPass& pass : choice.passes) {
     state->passes.push_back(&loaded_kernel(gpu, pass.kernel));
   }
-  if (choice.leaves_sums()) {
-    state->finish_dq = &loaded_kernel(gpu, finish_dq_entry(problem.dq.type, choice.stores_vectors));
+  if (choice.needs_finishing()) {
+    state->finish =
+        &loaded_kernel(gpu, finish_entry(problem.forward.q.type, choice.stores_vectors));
   }
   const PartGradients& parts = state->parts.emplace(problem, choice.part_gradients, gpu);
 
@@ -116,11 +117,10 @@ BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
   state->sums_offset = core::round_up(kLineBytes + flags * sizeof(core::u32), kLineBytes);
   state->arrays_offset =
       state->sums_offset + tile_floats * choice.dq_slices * QueryTiles::kSliceFloats;
-  state->groups_offset = state->parts_offset =
+  state->shares_offset = state->parts_offset =
       state->arrays_offset + tile_floats * kernels::kQueryArrays * choice.query_tile_rows;
-  if (choice.group_parts > 1) {
-    state->parts_offset +=
-        state->groups.emplace(problem, choice.group_parts, gpu).workspace_bytes();
+  if (choice.cuts.shares() > 1) {
+    state->parts_offset += state->shares.emplace(problem, choice.cuts.shares()).workspace_bytes();
   }
   state->parts_offset = core::round_up(state->parts_offset, kLineBytes);
   state->lists_offset = state->parts_offset + parts.workspace_bytes();
@@ -157,7 +157,7 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
   workspace += -reinterpret_cast<std::uintptr_t>(workspace) % kLineBytes;
   const PartGradients::Targets targets =
       state.parts->begin(problem, workspace + state.parts_offset, execution.stream);
-  // Before a kernel that overlaps nothing, so that the passes may take the lists as constant.
+  // Before a kernel that waits for them, so that the passes may take the lists as constant.
   if (state.listing) {
     state.listing->launch(problem.forward, workspace + state.lists_offset, execution.stream);
   }
@@ -181,15 +181,17 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
       .ordered_items = choice.adds_in_order() ? choice.passes.front().grid.schedule.items() : 0,
       .sink_shares = targets.of_extra_logit};
   state.prepare->launch(
-      {choice.is_relayed() ? state.gpu->multiprocessors() : choice.query_tiles.items(),
-       state.prepare_threads, execution.stream},
+      {.blocks = choice.is_relayed() ? state.gpu->multiprocessors() : choice.query_tiles.items(),
+       .threads = state.prepare_threads,
+       .stream = execution.stream,
+       .overlaps_previous = true},
       &queries);
 
   for (std::size_t index = 0; index < choice.passes.size(); ++index) {
     const auto& [kernel, grid] = choice.passes[index];
     kernels::BackwardParameters parameters = {};
-    parameters.problem = state.groups
-                             ? state.groups->with_shares(problem, workspace + state.groups_offset)
+    parameters.problem = state.shares
+                             ? state.shares->with_shares(problem, workspace + state.shares_offset)
                              : problem;
     parameters.schedule = grid.schedule;
     parameters.claimed_items = grid.claims_work ? queries.counters + index : nullptr;
@@ -212,17 +214,19 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
                                  .overlaps_previous = true},
                                 &parameters);
   }
-  if (state.finish_dq != nullptr) {
-    const unsigned threads =
+  if (state.finish != nullptr) {
+    const int threads =
         choice.is_relayed() ? kernels::Relay::kFinishingThreads : kernels::kQueryTileThreads;
-    state.finish_dq->launch({.blocks = choice.query_tiles.items(),
-                             .threads = threads,
-                             .stream = execution.stream,
-                             .overlaps_previous = true},
-                            &queries);
-  }
-  if (state.groups) {
-    state.groups->add_up(problem, workspace + state.groups_offset, execution.stream);
+    const kernels::FinishParameters finish = {
+        queries, choice.leaves_sums() ? choice.query_tiles.items() : 0,
+        state.shares ? state.shares->sums(problem, workspace + state.shares_offset, threads)
+                     : kernels::ShareSums{}};
+    const auto& [dk, dv] = finish.shares.gradients;
+    state.finish->launch({.blocks = finish.dq_blocks + dk.blocks + dv.blocks,
+                          .threads = static_cast<unsigned>(threads),
+                          .stream = execution.stream,
+                          .overlaps_previous = true},
+                         &finish);
   }
   state.parts->finish(problem, workspace + state.parts_offset, execution.stream);
 }

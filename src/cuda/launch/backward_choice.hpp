@@ -18,6 +18,10 @@ inline bool finishes_dq(const BackwardKernel& kernel) {
   return kernel.on_hopper() != nullptr && kernel.on_hopper()->finishes_dq();
 }
 
+inline int blocks_per_item(const BackwardKernel& kernel) {
+  return kernel.on_hopper() != nullptr && kernel.on_hopper()->has_twins() ? 2 : 1;
+}
+
 struct BackwardPass {
   BackwardKernel kernel;
   Grid grid;
@@ -31,13 +35,21 @@ struct PartGradient {
   bool in_slices = false;  // how Add's sums lie: see tile/slices.cuh
 };
 
+// How the work of a tile of keys is cut into items, which each leave a share of dK and dV.
+struct KeyCuts {
+  int group_parts = 1;  // of a KV head's query heads
+  int splits = 1;       // of the queries
+
+  [[nodiscard]] int shares() const { return group_parts * splits; }
+};
+
 struct BackwardChoice {
   std::vector<BackwardPass> passes;
   std::vector<PartGradient> part_gradients;  // one for each enabled part, in order
   kernels::Schedule query_tiles;
   int query_tile_rows = 0;
-  int dq_slices = 0;            // in a tile of queries; none unless the key-major pass adds up dQ
-  int group_parts = 1;          // the key-major items that share a KV head's query heads
+  int dq_slices = 0;  // in a tile of queries; none unless the key-major pass adds up dQ
+  KeyCuts cuts;
   bool reads_vectors = false;   // of O and dO, when queries are prepared
   bool stores_vectors = false;  // of dQ, dK and dV
   kernels::Relay relay;         // with no flags yet
@@ -50,11 +62,16 @@ struct BackwardChoice {
   [[nodiscard]] bool leaves_sums() const {
     return dq_slices > 0 && (passes.empty() || !finishes_dq(passes.front().kernel));
   }
+  [[nodiscard]] bool needs_finishing() const { return leaves_sums() || cuts.shares() > 1; }
 };
 
 // The problem has rows. Addresses affect only how kernels load and store, never the workspace.
 BackwardChoice choose_backward(const core::BackwardProblem& problem, const Hardware& hardware,
                                const problem::Overrides& forced);
+
+inline bool sums_over_batches(const core::Strided& gradient, const core::Batch& batch) {
+  return gradient.batch_stride == 0 && !batch.packed() && batch.sequences > 1;
+}
 
 // Calls visit(part, destination of its gradient, index among the enabled parts).
 template <class Visitor>

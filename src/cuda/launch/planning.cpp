@@ -87,13 +87,9 @@ bool is_listed(const core::AttentionProblem& problem) {
   return problem.blocks.enabled() || summarizes_mask(problem);
 }
 
-bool hides_lengths(const core::Batch& batch) {
-  return batch.packed() || batch.key_lengths.data != nullptr || batch.key_starts.data != nullptr;
-}
-
 bool is_uneven(const core::AttentionProblem& problem) {
   const core::Batch& batch = problem.batch;
-  return is_listed(problem) || hides_lengths(batch) ||
+  return is_listed(problem) || batch.hides_lengths() ||
          std::min(problem.band.left, problem.band.right) < std::max(batch.q_rows, batch.k_rows);
 }
 
@@ -109,17 +105,19 @@ bool needs_scaling_first(const core::AttentionProblem& problem) {
 kernels::Schedule count_items(kernels::Schedule schedule, const core::AttentionProblem& problem,
                               kernels::Side side, int tile_rows) {
   const core::Batch& batch = problem.batch;
+  schedule.head_groups = problem.heads / schedule.head_step;
+  schedule.heads_per_kv_head = problem.group_size();
   const i64 rows =
       i64{side == kernels::Side::Queries ? batch.q_rows : batch.k_rows} * schedule.pack;
   const i64 tiles =
       batch.packed() ? rows / tile_rows + batch.sequences + 1 : ceil_div<i64>(rows, tile_rows);
-  const i64 strips = i64{problem.heads / schedule.head_step} * batch.slabs();
+  const i64 strips = i64{schedule.head_groups} * batch.slabs();
   constexpr i64 kMostItems = (i64{1} << 31) - 1;
-  if (tiles > 0 && strips > kMostItems / tiles / schedule.splits) {
+  if (tiles > 0 && strips > kMostItems / (tiles * schedule.splits)) {
     problem::fail("the tensors make ", strips, " x ", tiles,
                   " tiles of rows; one GPU call takes at most ", kMostItems);
   }
-  schedule.tiles_per_strip = tiles;
+  schedule.tiles_per_strip = static_cast<int>(tiles);
   schedule.strips = strips * schedule.splits / schedule.serial_batches;
   return schedule;
 }
@@ -137,7 +135,7 @@ Grid choose_grid(kernels::Schedule schedule, const core::AttentionProblem& probl
         std::max<i64>(streamed_bytes, 1) * (problem.batch.k_offsets.data != nullptr ? 4 : 1);
     const i64 in_l2 = std::max<i64>(hardware.l2_bytes / 3 / bytes, 1) *
                       (schedule.inner_batches > 1 ? 1 : sharing_strips);
-    schedule.section_strips = std::clamp<i64>(in_l2, 1, schedule.strips);
+    schedule.section_strips = std::clamp<i64>(in_l2 * schedule.splits, 1, schedule.strips);
   }
   if (!hardware.takes_hopper_schedule(problem)) {
     return {schedule, schedule.items(), false};

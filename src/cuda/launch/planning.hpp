@@ -93,9 +93,6 @@ struct Extent {
 
 Extent typical_extent(const core::Batch& batch);
 
-// Whether only the GPU knows how long each sequence is.
-bool hides_lengths(const core::Batch& batch);
-
 // Whether a dense mask is large enough to repay looking for its empty and full tiles, and small
 // enough that lists of them, which grow as the square of the length, stay a modest workspace.
 bool summarizes_mask(const core::AttentionProblem& problem);

@@ -77,9 +77,9 @@ class Samples {
     problem.quantizes = has_feature(request, "quantize");
 
     // Each length lies just past or before one of the planner's thresholds.
-    vary({1, 1024}, [](auto& each, int sequences) { each.batch.sequences = sequences; });
+    vary({1, 64, 1024}, [](auto& each, int sequences) { each.batch.sequences = sequences; });
     vary({1, 2, 3, 4}, [](auto& each, int group) { each.heads = group; });
-    vary({1, 48, 128, 192, 320, 416, 1024, 3072, 16384},
+    vary({1, 48, 128, 160, 192, 320, 416, 768, 1024, 3072, 16384},
          [](auto& each, int rows) { each.batch.q_rows = rows; });
     vary({0, core::kMaxLength}, [](auto& each, int right) { each.band.right = right; });
   }
@@ -198,11 +198,8 @@ void add_backward(const core::AttentionProblem& forward, const Hardware& hardwar
         add(list_tiles_entry(pass.kernel.shape().side()));
       }
     }
-    if (choice.group_parts > 1) {
-      add(sum_groups_entry(forward.q.type));
-    }
-    if (choice.leaves_sums()) {
-      add(finish_dq_entry(forward.q.type, choice.stores_vectors));
+    if (choice.needs_finishing()) {
+      add(finish_entry(forward.q.type, choice.stores_vectors));
     }
   }
 }

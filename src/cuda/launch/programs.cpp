@@ -230,11 +230,12 @@ Entry scheduled_entry(const Kernel& kernel, const char* pass, const char* parame
 jit::Program program_of(const Entry& entry, const Hardware& hardware) {
   const std::string source = join(
       "#define TILEWISE_ARCHITECTURE ", hardware.instructions, "\n",
-      "#define TILEWISE_FULL_PRECISION ", entry.full_precision, "\n", "#include \"cuda/kernels/",
-      entry.header, "\"\n", entry.user_source, "using namespace tilewise::core;\n",
-      "using namespace tilewise::tile;\n", "using namespace tilewise::kernels;\n",
-      "static_assert(sizeof(", entry.parameters, ") == ", entry.parameter_bytes, ");\n",
-      "extern \"C\" __global__ void __launch_bounds__(", entry.threads, ", ", entry.blocks, ")\n",
+      "#define TILEWISE_FULL_PRECISION ", entry.full_precision, "\n", "#define TILEWISE_HAS_TWINS ",
+      entry.has_twins, "\n", "#include \"cuda/kernels/", entry.header, "\"\n", entry.user_source,
+      "using namespace tilewise::core;\n", "using namespace tilewise::tile;\n",
+      "using namespace tilewise::kernels;\n", "static_assert(sizeof(", entry.parameters,
+      ") == ", entry.parameter_bytes, ");\n", "extern \"C\" __global__ void __launch_bounds__(",
+      entry.threads, ", ", entry.blocks, ")\n", when(entry.has_twins, "__cluster_dims__(2)\n"),
       entry.name, "(const __grid_constant__ ", entry.parameters, " parameters) {\n  ",
       entry.function, "(parameters);\n}\n");
   return {entry.name, source, device_headers(),
@@ -298,8 +299,10 @@ std::string name_of(const BackwardKernel& kernel) {
 }
 
 Entry entry_of(const BackwardKernel& kernel) {
-  return scheduled_entry(kernel, "backward", "BackwardParameters",
-                         sizeof(kernels::BackwardParameters));
+  Entry entry = scheduled_entry(kernel, "backward", "BackwardParameters",
+                                sizeof(kernels::BackwardParameters));
+  entry.has_twins = blocks_per_item(kernel) == 2;
+  return entry;
 }
 
 Entry quantize_entry(const kernels::QuantizeConfig& config) {
@@ -380,7 +383,7 @@ Entry prepare_queries_entry(const core::AttentionProblem& problem, const Backwar
   return {join("tilewise_prepare_", word_for(type), "_", rows, "x", value_dim,
                when(problem.allows_tf32, "_tf32"), when(!reads_vectors, "_gather"),
                when(has_guard_bits, "_guarded"), when(is_relayed, "_relayed")),
-          "query_tiles.cuh",
+          "prepare.cuh",
           config.threads(),
           "QueryTileParameters",
           sizeof(kernels::QueryTileParameters),
@@ -388,16 +391,19 @@ Entry prepare_queries_entry(const core::AttentionProblem& problem, const Backwar
                aggregate("PrepareConfig", type, rows, value_dim, reads_vectors, has_guard_bits,
                          is_relayed),
                ">"),
-          needs_full_precision(problem)};
+          needs_full_precision(problem),
+          config.resident_blocks()};
 }
 
-Entry finish_dq_entry(core::Element type, bool stores_vectors) {
-  return {join("tilewise_finish_dq_", word_for(type), when(!stores_vectors, "_scatter")),
-          "query_tiles.cuh",
+Entry finish_entry(core::Element type, bool stores_vectors) {
+  return {join("tilewise_finish_", word_for(type), when(!stores_vectors, "_scatter")),
+          "finish.cuh",
           kernels::kQueryTileThreads,
-          "QueryTileParameters",
-          sizeof(kernels::QueryTileParameters),
-          join("finish_dq<", type, ", ", stores_vectors, ">")};
+          "FinishParameters",
+          sizeof(kernels::FinishParameters),
+          join("finish<", type, ", ", stores_vectors, ">"),
+          false,
+          4};
 }
 
 Entry clear_counter_entry() {
@@ -428,15 +434,6 @@ Entry order_items_entry() {
 Entry sum_shares_entry() {
   return {"tilewise_sum_shares",          "reduce.cuh", kernels::kRowKernelThreads, "SumParameters",
           sizeof(kernels::SumParameters), "sum_shares"};
-}
-
-Entry sum_groups_entry(core::Element type) {
-  return {join("tilewise_sum_groups_", word_for(type)),
-          "reduce.cuh",
-          kernels::kRowKernelThreads,
-          "GroupSumParameters",
-          sizeof(kernels::GroupSumParameters),
-          join("sum_groups<", type, ">")};
 }
 
 Entry round_slices_entry(core::Element type, bool stores_vectors) {

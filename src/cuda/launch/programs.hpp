@@ -22,6 +22,7 @@ struct Entry {
   bool full_precision = false;
   int blocks = 1;                // that must fit in one multiprocessor's registers
   std::string user_source = {};  // what the function needs of a user's variant
+  bool has_twins = false;        // blocks run in clusters of two
 
   [[nodiscard]] static int shared_bytes() { return 0; }
 };
@@ -35,14 +36,13 @@ Entry join_entry(const core::AttentionProblem& problem);
 Entry merge_entry(core::Element type, int capacity);
 Entry merge_backward_entry(core::Element type);
 Entry prepare_queries_entry(const core::AttentionProblem& problem, const BackwardChoice& choice);
-Entry finish_dq_entry(core::Element type, bool stores_vectors);
+Entry finish_entry(core::Element type, bool stores_vectors);
 Entry quantize_entry(const kernels::QuantizeConfig& config);
 Entry clear_counter_entry();
 Entry summarize_mask_entry();
 Entry list_tiles_entry(kernels::Side side);
 Entry order_items_entry();
 Entry sum_shares_entry();
-Entry sum_groups_entry(core::Element type);
 Entry round_values_entry();
 Entry round_slices_entry(core::Element type, bool stores_vectors);
 

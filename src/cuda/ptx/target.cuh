@@ -12,4 +12,7 @@ inline constexpr int kCompiler = 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR
 // Results must be as accurate as FP32, so the shortcuts that 16 bits would hide are not taken.
 inline constexpr bool kFullPrecision = TILEWISE_FULL_PRECISION;
 
+// Blocks run in clusters of two.
+inline constexpr bool kHasTwins = TILEWISE_HAS_TWINS;
+
 }  // namespace tilewise::ptx

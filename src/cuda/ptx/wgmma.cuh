@@ -38,7 +38,8 @@ struct Descriptor {
   u32 low;
 
   TILEWISE_INLINE static Descriptor of(u32 address, u32 panel_bytes) {
-    return {(address >> 4) + (panel_bytes >> 4 << 16)};
+    // In a cluster, an address's upper bits name the block.
+    return {((kHasTwins ? address % (1 << 18) : address) >> 4) + (panel_bytes >> 4 << 16)};
   }
   [[nodiscard]] TILEWISE_INLINE Descriptor plus(u32 bytes) const { return {low + (bytes >> 4)}; }
 };

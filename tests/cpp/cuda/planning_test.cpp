@@ -5,6 +5,7 @@
 #include "cuda/cards.hpp"
 #include "cuda/launch/backward_choice.hpp"
 #include "cuda/launch/forward_choice.hpp"
+#include "support/environment.hpp"
 #include "support/errors.hpp"
 
 namespace tilewise::cuda {
@@ -111,6 +112,7 @@ TEST(Planning, OneQueryPacksItsHeadsAndSplitsItsKeys) {
 
 TEST(Planning, DeterministicRunsAddNothingUpOutOfOrder) {
   core::BackwardProblem problem = problem_of(128, 128, 4096, 4096);
+  problem.forward.batch.sequences = 8;
   EXPECT_TRUE(choose_backward(problem, kH100, {}).leaves_sums());
   problem.deterministic = true;
   EXPECT_TRUE(choose_backward(problem, kH100, {}).adds_in_order());
@@ -151,28 +153,71 @@ TEST(Planning, OnlyWantedGradientsAreComputed) {
   EXPECT_FALSE(choice.passes[0].kernel.shape().differentiates);
 }
 
-TEST(Planning, FewKvHeadsAreCutUntilTheyFillTheGpu) {
+TEST(Planning, FewTilesOfKeysAreCutUntilTheyFillTheGpu) {
   core::BackwardProblem problem = problem_of(128, 128, 2048, 2048);
-  const BackwardChoice few = choose_backward(problem, kH100, {});
-  EXPECT_GT(few.group_parts, 1);
-  EXPECT_TRUE(few.passes[0].kernel.shape().writes_shares);
-  EXPECT_GE(few.passes[0].grid.blocks, 128U);
+  const BackwardChoice grouped = choose_backward(problem, kH100, {});
+  EXPECT_GT(grouped.cuts.shares(), 1);
+  EXPECT_TRUE(grouped.passes[0].kernel.shape().writes_shares);
+  EXPECT_GE(grouped.passes[0].grid.blocks, 128U);
 
   problem.forward.batch.sequences = 64;
-  EXPECT_EQ(choose_backward(problem, kH100, {}).group_parts, 1);
+  EXPECT_EQ(choose_backward(problem, kH100, {}).cuts.shares(), 1);
+
+  core::BackwardProblem alone = problem_of(128, 128, 8192, 1024);
+  alone.forward.heads = alone.forward.kv_heads;
+  EXPECT_EQ(choose_backward(alone, kH100, {}).cuts.splits, 4);
+  // The sums that a part keeps for each key have no shares.
+  alone.forward.features.get<core::Alibi>().slopes = alone.d_features.of<core::Alibi>() =
+      tensor(Element::Float32);
+  EXPECT_EQ(choose_backward(alone, kH100, {}).cuts.splits, 1);
 }
 
 TEST(Planning, ACausalGroupIsCutWhenL2CannotHoldItsHeads) {
-  const auto parts = [](int length) {
+  const auto shares = [](int sequences, int length) {
     core::BackwardProblem problem = problem_of(128, 128, length, length);
-    problem.forward.batch.sequences = 128 * 1024 / length;
+    problem.forward.batch.sequences = sequences;
     problem.forward.heads = 4;
     problem.forward.kv_heads = 1;
     problem.forward.band.right = 0;
-    return choose_backward(problem, kH100, {}).group_parts;
+    return choose_backward(problem, kH100, {}).cuts.shares();
   };
-  EXPECT_EQ(parts(2048), 1);
-  EXPECT_GT(parts(8192), 1);
+  EXPECT_EQ(shares(64, 2048), 1);
+  EXPECT_GT(shares(4, 32768), 1);
+}
+
+TEST(Planning, LongRowsOfHeadsUpTo192TakeTwinsHoweverTheyAreAligned) {
+  core::BackwardProblem problem = problem_of(192, 128, 16384, 16384);
+  for (const int misalignment : {0, 2}) {
+    problem.forward.k = tensor(Element::BFloat16, misalignment);
+    const BackwardChoice choice = choose_backward(problem, kH100, {});
+    ASSERT_EQ(choice.passes.size(), 1U);
+    EXPECT_EQ(blocks_per_item(choice.passes[0].kernel), 2);
+    EXPECT_FALSE(choice.is_relayed());
+  }
+  Hardware odd = kH100;
+  odd.multiprocessors = 113;
+  EXPECT_EQ(choose_backward(problem, odd, {}).passes[0].grid.blocks, 112U);
+
+  problem.deterministic = true;
+  EXPECT_EQ(choose_backward(problem, kH100, {}).dq_slices, 0);
+}
+
+TEST(Planning, ARelayedCallWithSplitsHasSectionsOfWholeHeads) {
+  const test::ScopedVariable forced("TILEWISE_FORCE", "fused=1,query_splits=3,spare=9");
+  const BackwardChoice choice =
+      choose_backward(problem_of(128, 128), kH100, problem::Overrides::from_environment());
+  EXPECT_EQ(choice.relay.splits, 3);
+  EXPECT_EQ(choice.query_tiles.section_strips, 4);
+}
+
+TEST(Planning, FewTilesOfQueriesTakeOneConsumerEach) {
+  const auto rows = [](int sequences) {
+    core::AttentionProblem problem = problem_of(256, 256, 400, 400).forward;
+    problem.batch.sequences = sequences;
+    return choose_forward(problem, kH100, {}).kernel.tile_rows();
+  };
+  EXPECT_EQ(rows(2), 64);
+  EXPECT_EQ(rows(16), 128);
 }
 
 TEST(Planning, WideHeadsSumDkAndDvInOnePass) {

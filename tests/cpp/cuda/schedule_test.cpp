@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <random>
 #include <set>
@@ -113,7 +114,7 @@ void expect_exact_cover(RandomProblem& random, Schedule schedule) {
     schedule.inner_batches = problem.batch.slabs();
   }
   const unsigned turns = schedule.serial_batches * schedule.serial_heads;
-  const int members = kSide == Side::Keys ? schedule.head_step : 1;
+  const int members = kSide == Side::Keys ? int{schedule.head_step} : 1;
 
   Tally tally;
   for (unsigned step = 0; step < schedule.items() * turns; ++step) {
@@ -121,7 +122,8 @@ void expect_exact_cover(RandomProblem& random, Schedule schedule) {
     if (!schedule.locate<kSide>(problem, step / turns, kTileRows, work, step % turns)) {
       continue;
     }
-    work.walk = schedule.walk<kSide>(problem.band, work, kTileRows, kTileColumns);
+    work.walk =
+        schedule.split_of(work, schedule.walk<kSide>(problem.band, work, kTileRows, kTileColumns));
     for (int row = work.first_row; row < std::min(work.first_row + kTileRows, work.rows); ++row) {
       for (int member = 0; member < members; ++member) {
         visit_row<kSide>(random, work, work.head + member + row % schedule.pack,
@@ -173,8 +175,20 @@ TEST_F(ScheduleTest, QueryTilesTakenInTurn) {
 
 TEST_F(ScheduleTest, KeyTiles) {
   for_many_problems([](RandomProblem& random, const core::AttentionProblem& problem) {
-    expect_exact_cover<Side::Keys>(random, {.head_step = problem.group_size()});
+    expect_exact_cover<Side::Keys>(
+        random, {.head_step = problem.group_size(), .splits = random.draw(1, 3)});
   });
+}
+
+TEST(Divisor, GivesWhatDivisionGives) {
+  constexpr int kMost = std::numeric_limits<int>::max();
+  for (const int value : {1, 2, 3, 7, 64, 65, 641, 65535, (1 << 30) - 1, (1 << 30) + 1, kMost}) {
+    const int last_multiple = kMost / value * value;
+    for (const int dividend : {0, 1, value - 1, value, last_multiple - 1, last_multiple, kMost}) {
+      EXPECT_EQ(dividend / core::Divisor(value), dividend / value);
+      EXPECT_EQ(dividend % core::Divisor(value), dividend % value);
+    }
+  }
 }
 
 // What an ordered pass relies on: the tiles of keys that meet a tile of queries are neighbours, and
@@ -213,7 +227,7 @@ std::map<core::i64, Work> flagged_work(const Schedule& schedule,
                                        const core::AttentionProblem& problem, int rows,
                                        int columns) {
   std::map<core::i64, Work> flagged;
-  std::set<core::u32> numbers;
+  std::multiset<core::u32> numbers;
   for (unsigned item = 0; item < schedule.items(); ++item) {
     numbers.insert(schedule.tile_number<kSide>(item));
     if (Work work; schedule.locate<kSide>(problem, item, rows, work)) {
@@ -221,8 +235,9 @@ std::map<core::i64, Work> flagged_work(const Schedule& schedule,
       flagged[schedule.tile_number<kSide>(item)] = work;
     }
   }
-  EXPECT_EQ(numbers.size(), schedule.items());
-  EXPECT_TRUE(numbers.empty() || *numbers.rbegin() < schedule.items());
+  for (unsigned number = 0; number < schedule.items() / schedule.splits; ++number) {
+    EXPECT_EQ(static_cast<int>(numbers.count(number)), schedule.splits);
+  }
   return flagged;
 }
 
@@ -230,15 +245,17 @@ std::map<core::i64, Work> flagged_work(const Schedule& schedule,
 TEST_F(ScheduleTest, ARelayWaitsForTheTilesThatItMeets) {
   for_many_problems([](RandomProblem& random, const core::AttentionProblem& problem) {
     const int item_heads = random.draw(0, 1) == 0 ? 1 : problem.group_size();
-    Schedule keys = cuda::count_items({.head_step = item_heads}, problem, Side::Keys, kTileRows);
+    Schedule keys = cuda::count_items({.head_step = item_heads, .splits = random.draw(1, 3)},
+                                      problem, Side::Keys, kTileRows);
     Schedule queries =
         cuda::count_items({.follows_keys = true}, problem, Side::Queries, kTileColumns);
     keys.section_strips = random.draw(1, static_cast<int>(keys.strips));
-    queries.section_strips = keys.section_strips * item_heads;
+    queries.section_strips = keys.whole_strips_in_section() * item_heads;
     const auto adding = flagged_work<Side::Keys>(keys, problem, kTileRows, kTileColumns);
     const auto prepared = flagged_work<Side::Queries>(queries, problem, kTileColumns, kTileRows);
 
-    const QueryTiles tiles = {.rows = kTileColumns, .per_strip = queries.tiles_per_strip};
+    const QueryTiles tiles = {.rows = kTileColumns,
+                              .per_strip = static_cast<core::u32>(queries.tiles_per_strip)};
     for (const auto& [flag, work] : adding) {
       for (int head = work.head; head < work.head + item_heads; ++head) {
         for (int tile = work.walk.tiles.begin; tile < work.walk.tiles.end; ++tile) {
@@ -248,7 +265,7 @@ TEST_F(ScheduleTest, ARelayWaitsForTheTilesThatItMeets) {
         }
       }
     }
-    const Relay relay = {.key_tiles_per_strip = keys.tiles_per_strip,
+    const Relay relay = {.key_tiles_per_strip = static_cast<core::u32>(keys.tiles_per_strip),
                          .item_heads = item_heads,
                          .key_tile_rows = kTileRows};
     for (const auto& [flag, work] : prepared) {

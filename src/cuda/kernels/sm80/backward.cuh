@@ -30,7 +30,7 @@ class BackwardItem {
     // In registers or in shared memory: whichever ptxas has been seen to manage without spills.
     const core::Range held = work_.walk.tiles;
     const core::Range& walk = C.parts == 4 ? held : work_.walk.tiles;
-    const int heads = C.key_major ? parameters_.schedule.head_step : 1;
+    const int heads = C.key_major ? int{parameters_.schedule.head_step} : 1;
     if (walk.size() > 0) {
       tiles_.load_rows();
       tiles_.load_columns(0, 0, visit_at(walk.begin).tile(), true);

@@ -22,7 +22,7 @@ class ForwardItem {
         problem_(parameters.problem),
         work_(work),
         shared_(shared),
-        warp_(ptx::warp()),
+        warp_(static_cast<int>(threadIdx.x / ptx::kWarpThreads)),
         group_(warp_ / C.parts) {}
 
   TILEWISE_INLINE void run() {
@@ -72,7 +72,7 @@ class ForwardItem {
 
   TILEWISE_INLINE void begin_loading(int tile) {
     load_queries();
-    kv_head_ = work_.head / problem_.group_size();
+    kv_head_ = parameters_.schedule.kv_head_of(work_);
     if constexpr (!C.paged) {
       next_keys_ = rows_from(problem_.k, tile);
       next_values_ = rows_from(problem_.v, tile);
@@ -271,12 +271,11 @@ class ForwardItem {
 template <ForwardConfig C, class Variant>
 TILEWISE_INLINE void forward(const ForwardParameters& parameters) {
   extern __shared__ __align__(1024) core::u8 shared_memory[];
-  __builtin_assume(parameters.claimed_items == nullptr);
   if constexpr (C.paged) {
     ptx::wait_for_previous_kernel();
   }
   // Every warp finds the same work for itself.
-  for_each_forward_work<C>(parameters, [&](const Work& work) {
+  for_each_forward_work<C, false>(parameters, [&](const Work& work) {
     ForwardItem<C, Variant>(parameters, keep_in_shared(work, shared_memory + C.work_offset()),
                             shared_memory)
         .run();

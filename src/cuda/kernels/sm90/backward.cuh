@@ -27,6 +27,43 @@ TILEWISE_INLINE core::u32 last_rank_of_block(const BackwardParameters& parameter
              : Relay::last_rank_of_spare(__ldcg(parameters.claimed_items), items);
 }
 
+template <BackwardConfig C>
+TILEWISE_INLINE void prefetch_maps(const BackwardParameters& parameters) {
+  const auto prefetch_if = [](bool is_used, const TensorMap& map) {
+    if (is_used) {
+      ptx::prefetch_tensor_map(&map);
+    }
+  };
+  constexpr bool kLoads = C.granule == tile::kByTma;
+  prefetch_if(kLoads, parameters.row_map);
+  prefetch_if(kLoads, parameters.column_map);
+  prefetch_if(kLoads, parameters.row_value_map);
+  prefetch_if(kLoads, parameters.column_value_map);
+  prefetch_if(C.stores_rows_with_tma() && C.writes_rows, parameters.row_gradient_map);
+  prefetch_if(C.stores_rows_with_tma() && C.writes_dv, parameters.dv_map);
+  prefetch_if(C.finishes_dq(), parameters.dq_map);
+}
+
+// Each warpgroup gets the registers that its job takes.
+template <BackwardConfig C, class Variant, class Shared>
+TILEWISE_INLINE void specialise_twins(const BackwardParameters& parameters, Shared shared) {
+  const int warp = ptx::warp();
+  if (warp < 4) {
+    ptx::lower_register_limit<C.producer_registers()>();
+    BackwardProducer<C, Shared>(parameters, shared).run(warp);
+  } else if (warp < 8) {
+    ptx::raise_register_limit<232 - C.producer_registers()>();
+    consume<C, Variant, Shared, 0>(parameters, shared, warp - 4);
+  } else if (warp < 12) {
+    ptx::raise_register_limit<216>();
+    consume<C, Variant, Shared, 1>(parameters, shared, warp - 4);
+  } else {
+    ptx::lower_register_limit<64>();
+    TwinAdder<C, Shared>(parameters, shared, warp).run();
+  }
+  ptx::sync_twins();
+}
+
 template <BackwardConfig C, class Variant>
 TILEWISE_INLINE void backward(const BackwardParameters& parameters) {
   using Shared = BackwardShared<C, Variant::kBufferBytes>;
@@ -35,29 +72,36 @@ TILEWISE_INLINE void backward(const BackwardParameters& parameters) {
 
   if (threadIdx.x == 0) {
     shared.books().init();
-    if constexpr (C.adds_dq) {
+    if constexpr (C.has_writer()) {
       shared.books().last_rank = last_rank_of_block(parameters);
     }
     ptx::fence_async_proxy();
+  } else if (threadIdx.x == ptx::kWarpThreads) {
+    prefetch_maps<C>(parameters);
   }
-  __syncthreads();
-  if (!parameters.relay.is_on() && !parameters.follows_pass) {
+  C.has_twins() ? ptx::sync_twins() : __syncthreads();
+  // In a key-major pass, only the warp that streams the queries needs them prepared.
+  if (!C.key_major && !parameters.follows_pass) {
     ptx::wait_for_previous_kernel();
   }
   if constexpr (C.adds_dq) {
     ptx::allow_next_kernel();
   }
 
-  specialise_warps<C.kWarpgroups, C.granule == tile::kByTma ? 24 : 40>(
-      [&](int warp) { BackwardProducer<C, Shared>(parameters, shared).run(warp); },
-      [&](int warp) {
-        constexpr bool kAreAlike = !C.is_paired && C.dq_columns(0) == C.dq_columns(1);
-        if (kAreAlike || warp < 4) {
-          consume<C, Variant, Shared, 0>(parameters, shared, warp);
-        } else if constexpr (!kAreAlike) {
-          consume<C, Variant, Shared, 1>(parameters, shared, warp);
-        }
-      });
+  if constexpr (C.has_twins()) {
+    specialise_twins<C, Variant>(parameters, shared);
+  } else {
+    specialise_warps<C.kWarpgroups, C.producer_registers()>(
+        [&](int warp) { BackwardProducer<C, Shared>(parameters, shared).run(warp); },
+        [&](int warp) {
+          constexpr bool kAreAlike = !C.is_paired && C.dq_columns(0) == C.dq_columns(1);
+          if (kAreAlike || warp < 4) {
+            consume<C, Variant, Shared, 0>(parameters, shared, warp);
+          } else if constexpr (!kAreAlike) {
+            consume<C, Variant, Shared, 1>(parameters, shared, warp);
+          }
+        });
+  }
 }
 
 }  // namespace tilewise::kernels::sm90

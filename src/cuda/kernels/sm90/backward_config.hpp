@@ -17,11 +17,24 @@ struct BackwardConfig : BackwardShape {
   bool is_paired = false;   // the warpgroups have the same keys: one sums dV, and the other dK
   bool is_ordered = false;  // keys add to dQ's sums from the first to the last
   bool stores_with_tma = false;
-  int staged_panels = 0;  // of each warp's results, in a pass that does not add up dQ
+  int staged_panels = 0;  // of each warp's results, in a pass without a writer
 
-  [[nodiscard]] TILEWISE_INLINE static constexpr int threads() { return 128 * (kWarpgroups + 1); }
-  [[nodiscard]] TILEWISE_INLINE constexpr int row_tiles() const {
+  // Two paired blocks take an item, and a third warpgroup in each adds up dQ.
+  [[nodiscard]] TILEWISE_INLINE constexpr bool has_twins() const { return is_paired && adds_dq; }
+  // Otherwise a producer warp does.
+  [[nodiscard]] TILEWISE_INLINE constexpr bool has_writer() const { return !is_paired && adds_dq; }
+
+  [[nodiscard]] TILEWISE_INLINE constexpr int threads() const {
+    return 128 * (kWarpgroups + 1 + int{has_twins()});
+  }
+  [[nodiscard]] TILEWISE_INLINE constexpr int producer_registers() const {
+    return granule == tile::kByTma ? 24 : 40;
+  }
+  [[nodiscard]] TILEWISE_INLINE constexpr int row_value_tiles() const {
     return is_paired ? 1 : kWarpgroups;
+  }
+  [[nodiscard]] TILEWISE_INLINE constexpr int row_tiles() const {
+    return row_value_tiles() + int{has_twins()};
   }
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_rows() const {
     return row_tiles() * tile::kWarpgroupRows;
@@ -33,7 +46,11 @@ struct BackwardConfig : BackwardShape {
   }
   // Beside dQ, dK leaves through K's buffer and dV through the scratch.
   [[nodiscard]] TILEWISE_INLINE constexpr bool stages_rows() const {
-    return adds_dq && stores_with_tma && !writes_shares && value_dim <= 2 * tile::kPanelColumns;
+    return has_writer() && stores_with_tma && !writes_shares &&
+           value_dim <= 2 * tile::kPanelColumns;
+  }
+  [[nodiscard]] TILEWISE_INLINE constexpr bool stores_rows_with_tma() const {
+    return stages_rows() || staged_panels > 0;
   }
 
   // A tile's dQ is cut in two across its queries, if there are 128, or else after a panel.
@@ -42,7 +59,7 @@ struct BackwardConfig : BackwardShape {
   }
   [[nodiscard]] TILEWISE_INLINE constexpr int dq_columns(int group) const {
     const int left = head_dim - (cuts_queries() ? 0 : group * tile::kPanelColumns);
-    return adds_dq ? core::lesser(left, tile::kPanelColumns) : 0;
+    return has_writer() ? core::lesser(left, tile::kPanelColumns) : 0;
   }
 
   [[nodiscard]] TILEWISE_INLINE constexpr BackwardConfig summing_only(bool dv) const {
@@ -52,16 +69,19 @@ struct BackwardConfig : BackwardShape {
     return half;
   }
 
-  // What the warpgroups hand each other: a pair's weights, or dS on its way to dQ.
+  // What the warpgroups hand each other: a pair's weights, and dS on its way to dQ.
+  [[nodiscard]] TILEWISE_INLINE constexpr int weight_bytes() const {
+    return is_paired ? tile::kWarpgroupRows * tile_columns * kFloatBytes : 0;
+  }
   [[nodiscard]] TILEWISE_INLINE constexpr int exchange_bytes() const {
-    return is_paired ? tile_rows() * tile_columns * kFloatBytes
-           : adds_dq ? tile::tile_bytes(tile_rows(), tile_columns)
-                     : 0;
+    const int gradient_tiles = has_twins() ? 3 : adds_dq ? kWarpgroups : 0;
+    return weight_bytes() + gradient_tiles * tile::tile_bytes(tile::kWarpgroupRows, tile_columns);
   }
 
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_bytes() const {
     return row_stages * tile::tile_bytes(tile_rows(), head_dim) +
-           (differentiates ? row_value_stages * tile::tile_bytes(tile_rows(), value_dim) : 0) +
+           (differentiates ? row_value_stages * row_value_tiles() : 0) *
+               tile::tile_bytes(tile::kWarpgroupRows, value_dim) +
            column_stages * tile::tile_bytes(tile_columns, head_dim) +
            column_value_stages * tile::tile_bytes(tile_columns, value_dim) + exchange_bytes();
   }
@@ -73,7 +93,8 @@ struct BackwardConfig : BackwardShape {
   // For one warp's stores. The widest tiles leave room for less, or none.
   [[nodiscard]] TILEWISE_INLINE constexpr int scratch_bytes() const {
     const int spare = (kSharedMemoryBytes - tile_bytes() - small_bytes()) / kWarps;
-    return adds_dq             ? QueryTiles::kSliceFloats * kFloatBytes
+    return has_writer()        ? QueryTiles::kSliceFloats * kFloatBytes
+           : has_twins()       ? tile::kWarpPanelBytes
            : staged_panels > 0 ? staged_panels * tile::kWarpPanelBytes
            : spare >= 512      ? 512
            : spare >= 256      ? 256

@@ -60,7 +60,7 @@ class BackwardConsumer {
 
   // These are `for_each_step`'s two orders.
   TILEWISE_INLINE void walk_head_by_head(const Work& work) {
-    const int heads = C.key_major ? parameters_.schedule.head_step : 1;
+    const int heads = C.key_major ? int{parameters_.schedule.head_step} : 1;
 #pragma unroll 1
     for (int member = 0; member < heads; ++member) {
       begin_head(work, member, walk_.tiles.begin);
@@ -74,7 +74,7 @@ class BackwardConsumer {
 
   // Only a variant would tell the heads apart, and with one an item has a single head.
   TILEWISE_INLINE void walk_tile_by_tile(const Work& work) {
-    const int heads = Variant::kHasParts ? 1 : parameters_.schedule.head_step;
+    const int heads = Variant::kHasParts ? 1 : int{parameters_.schedule.head_step};
     begin_head(work, 0, walk_.tiles.end - 1);
 #pragma unroll 1
     for (int index = walk_.tiles.end - 1; index >= walk_.tiles.begin; --index) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/kernels/sm90/backward_results.cuh"
+#include "cuda/kernels/sm90/backward_twins.cuh"
 
 namespace tilewise::kernels::sm90 {
 
@@ -36,7 +37,7 @@ class PairedConsumer {
         }
       }
       held_.keep_until_here();
-      write_gradients(parameters_, work, warp_ % 4, scores_, sums_, sums_, shared_.scratch(warp_));
+      write_sums(work);
     });
   }
 
@@ -47,8 +48,20 @@ class PairedConsumer {
 
   // The products run in the order QK, dP, dV, dK, and each covers the other warpgroup's arithmetic.
   // kScoresStarted also tells the first warpgroup that its last weights have been taken.
-  enum Meeting : core::u8 { kScoresStarted = 1, kWeightsReady };
+  enum Meeting : core::u8 { kScoresStarted = 1, kWeightsReady, kStepsDone };
   static constexpr int kThreads = 2 * ptx::kWarpgroupThreads;
+
+  // With twins, the scratch is where the weights were, and will be.
+  TILEWISE_INLINE void write_sums(const Work& work) {
+    if constexpr (C.has_twins()) {
+      ptx::named_barrier_sync(kStepsDone, kThreads);
+    }
+    write_gradients(parameters_, work, part(), scores_, sums_, sums_, shared_.scratch(warp_));
+    if constexpr (C.has_twins()) {
+      ptx::wait_for_bulk_reads();
+      __syncwarp();
+    }
+  }
 
   TILEWISE_INLINE void step(const Work& work, int tile, bool is_last) {
     sums_.pin();
@@ -97,11 +110,19 @@ class PairedConsumer {
     rounded.round_from(factors);
     rounded.pin();
     tile::start_adding_product(sums_, rounded, columns);
+    if constexpr (C.has_twins() && !kWeighs) {
+      sender_.hand_over(shared_, rounded, warp_);
+    }
     tile::await<0>(sums_);
   }
 
   [[nodiscard]] TILEWISE_INLINE auto visible(const Work& work) const {
-    return Gradients::visible_from(problem_.band, thread_rows(work, warp_ % 4));
+    return Gradients::visible_from(problem_.band, thread_rows(work, part()));
+  }
+
+  // Counts the item's keys by sixteens.
+  [[nodiscard]] TILEWISE_INLINE int part() const {
+    return warp_ % 4 + (C.has_twins() ? 4 * ptx::twin_rank() : 0);
   }
 
   // K, or V.
@@ -125,6 +146,7 @@ class PairedConsumer {
 
   core::TileWalk walk_;
   Gradients scores_;
+  TwinSender<Shared> sender_;
   tile::RegisterTile<C.type, core::lesser(C.held_columns, kWeighs ? C.head_dim : C.value_dim)>
       held_;
   tile::Accumulator<kWeighs ? C.value_dim : C.head_dim> sums_;

@@ -3,6 +3,7 @@
 // In an ordered pass the first streams both, and the second tells other blocks how far this one is.
 #pragma once
 
+#include "cuda/kernels/sm90/backward_twins.cuh"
 #include "cuda/kernels/sm90/backward_writer.cuh"
 #include "cuda/ptx/flags.cuh"
 #include "cuda/tile/loaders.cuh"
@@ -29,9 +30,9 @@ class BackwardProducer {
       }
     } else if (warp == 2) {
       load_rows();
-    } else if constexpr (C.adds_dq) {
+    } else if constexpr (C.has_writer()) {
       BackwardWriter<C, Shared>(parameters_, shared_).run();
-    } else {
+    } else if constexpr (!C.adds_dq) {
       allow_next_pass();
     }
   }
@@ -39,10 +40,17 @@ class BackwardProducer {
  private:
   // It needs only the prepared queries, so it may fill the multiprocessors that this one leaves.
   TILEWISE_INLINE void allow_next_pass() const {
-    if (parameters_.relay.is_on()) {
+    if (!parameters_.follows_pass) {
       ptx::wait_for_previous_kernel();
     }
     ptx::allow_next_kernel();
+  }
+
+  // Without a relay, the kernel before also zeroes the counters and flags.
+  TILEWISE_INLINE void wait_unless_relayed() const {
+    if (C.key_major && !parameters_.relay.is_on() && !parameters_.follows_pass) {
+      ptx::wait_for_previous_kernel();
+    }
   }
 
   TILEWISE_INLINE void claim_work_and_load_columns() {
@@ -50,32 +58,44 @@ class BackwardProducer {
     WorkQueue& queue = shared_.books().work;
     WorkCursor slots(queue.barriers);
     tile::Cursor<C.column_stages> stages(shared_.books().columns);
-    for_each_claimed<C.is_ordered>(
-        schedule.items(), parameters_.claimed_items,
-        [&](core::u32 rank) {
-          const core::u32 turns = C.key_major ? 1 : schedule.turns();
+    if constexpr (C.is_ordered) {
+      wait_unless_relayed();
+    }
+    const auto take = [&](core::u32 rank) {
+      const core::u32 turns = C.key_major ? 1 : schedule.turns();
 #pragma unroll 1
-          for (core::u32 turn = 0; turn < turns; ++turn) {
-            Work work;
-            if constexpr (C.adds_dq) {
-              const core::u32 item = item_at<C.listed>(parameters_.lists, rank);
-              work.slot = static_cast<int>(schedule.tile_number<Side::Keys>(item));
-            }
-            if (!find_work<C.listed, C.side()>(parameters_, problem_, rank, turn, C.tile_rows(),
-                                               C.tile_columns, work)) {
-              flag_as_added(work.slot);
-            } else {
-              const Work& announced = queue.slots[slots.stage()];
-              announce(queue, slots, work);
-              __syncwarp();
-              if (C.key_major && parameters_.relay.is_on()) {
-                wait_until_prepared(announced);
-              }
-              load_columns(announced, stages);
-            }
+      for (core::u32 turn = 0; turn < turns; ++turn) {
+        Work work;
+        if constexpr (C.has_writer()) {
+          const core::u32 item = item_at<C.listed>(parameters_.lists, rank);
+          work.slot = static_cast<int>(schedule.tile_number<Side::Keys>(item));
+        }
+        if (!find_work<C.listed, C.side()>(parameters_, problem_, rank, turn, C.tile_rows(),
+                                           C.tile_columns, work)) {
+          wait_unless_relayed();
+          flag_as_added(work.slot);
+        } else {
+          const Work& announced = queue.slots[slots.stage()];
+          announce(queue, slots, work);
+          __syncwarp();
+          wait_unless_relayed();
+          if (C.key_major && !C.has_twins() && parameters_.relay.is_on()) {
+            wait_until_prepared(announced);
           }
-        },
-        C.adds_dq ? &shared_.books().last_rank : nullptr);
+          load_columns(announced, stages);
+        }
+      }
+    };
+    if constexpr (C.has_twins()) {
+      for_each_claimed_by_twins(schedule.items(), parameters_.claimed_items, shared_.books().twins,
+                                take);
+    } else {
+      // An ordered item waits for earlier ones, and a later pass for free multiprocessors.
+      const bool claims_first = C.is_ordered || (!C.adds_dq && parameters_.follows_pass &&
+                                                 parameters_.claimed_items != nullptr);
+      for_each_claimed(schedule.items(), parameters_.claimed_items, take, claims_first,
+                       C.adds_dq && !C.is_ordered ? &shared_.books().last_rank : nullptr);
+    }
     announce(queue, slots, Work{});
     // This kernel may not have waited yet, and the next waits only for this one.
     ptx::wait_for_previous_kernel();
@@ -85,7 +105,7 @@ class BackwardProducer {
     if constexpr (C.is_ordered) {
       ptx::set_flag(parameters_.relay.added + flag, Progress::kAll);
       __syncwarp();
-    } else if (C.adds_dq && parameters_.relay.is_on()) {
+    } else if (C.has_writer() && parameters_.relay.is_on()) {
       ptx::add_to_flag(parameters_.relay.added + flag, Relay::kRaised);
     }
   }
@@ -156,7 +176,7 @@ class BackwardProducer {
   template <class Cursor, class Load>
   TILEWISE_INLINE void for_each_column_tile(const Work& work, Cursor& stages, const Load& load) {
     const core::Sequence& sequence = work.sequence;
-    const int first_head = C.key_major ? work.head : work.head / problem_.group_size();
+    const int first_head = C.key_major ? work.head : parameters_.schedule.kv_head_of(work);
     for_each_step<C>(parameters_, work, [&](int member, int step) {
       const int tile = Visit<C.listed>(parameters_.lists, step).tile();
       const int first = tile * C.tile_columns;
@@ -175,11 +195,12 @@ class BackwardProducer {
     const core::Strided& values = C.key_major ? problem_.v : parameters_.problem.d_out;
     tile::Cursor<C.row_stages> row_stages(shared_.books().rows);
     tile::Cursor<C.row_value_stages> value_stages(shared_.books().row_values);
+    bool is_first = true;
     for_each_announced(shared_.books().work, [&](const Work& work) {
-      if constexpr (C.granule == tile::kByTma) {
+      if (C.granule == tile::kByTma && !is_first) {
         // A buffer may be free only just before it is needed, so bring its rows near early.
 #pragma unroll 1
-        for (int group = 0; group < C.row_tiles(); ++group) {
+        for (int group = 0; group < C.row_value_tiles(); ++group) {
           tile::prefetch_with_tma(*shared_.rows(0), &parameters_.row_map, rows,
                                   row_span(work, group));
           if constexpr (C.differentiates) {
@@ -188,22 +209,24 @@ class BackwardProducer {
           }
         }
       }
-      load_row_tiles(work, row_stages, shared_.rows(row_stages.stage()), parameters_.row_map, rows,
-                     problem_.head_dim);
+      is_first = false;
+      load_row_tiles<C.row_tiles()>(work, row_stages, shared_.rows(row_stages.stage()),
+                                    parameters_.row_map, rows, problem_.head_dim);
       if constexpr (C.differentiates) {
-        load_row_tiles(work, value_stages, shared_.row_values(value_stages.stage()),
-                       parameters_.row_value_map, values, problem_.value_dim);
+        load_row_tiles<C.row_value_tiles()>(work, value_stages,
+                                            shared_.row_values(value_stages.stage()),
+                                            parameters_.row_value_map, values, problem_.value_dim);
       }
     });
   }
 
-  template <class Cursor, class Tile>
+  template <int kTiles, class Cursor, class Tile>
   TILEWISE_INLINE void load_row_tiles(const Work& work, Cursor& stages, Tile* tiles,
                                       const TensorMap& map, const core::Strided& tensor,
                                       int columns) {
     stages.wait_until_empty();
 #pragma unroll 1
-    for (int group = 0; group < C.row_tiles(); ++group) {
+    for (int group = 0; group < kTiles; ++group) {
       tile::load_rows<C.granule>(tiles[group], &map, tensor, row_span(work, group), columns,
                                  stages.filled());
     }
@@ -213,8 +236,9 @@ class BackwardProducer {
   [[nodiscard]] TILEWISE_INLINE tile::RowSpan row_span(const Work& work, int group) const {
     const core::Sequence& sequence = work.sequence;
     const int rows = C.key_major ? sequence.keys : sequence.queries;
+    group ^= C.has_twins() ? ptx::twin_rank() : 0;
     const int first = min(work.first_row + group * tile::kWarpgroupRows, rows);
-    return {work.batch, C.key_major ? work.head / problem_.group_size() : work.head,
+    return {work.batch, C.key_major ? parameters_.schedule.kv_head_of(work) : work.head,
             (C.key_major ? sequence.k_start : sequence.q_start) + first,
             min(rows - first, tile::kWarpgroupRows)};
   }

@@ -15,7 +15,7 @@ TILEWISE_INLINE void write_gradients(const BackwardParameters& parameters, const
   const tile::ThreadRows own = thread_rows(work, part);
   const auto visible = scores.visible_from(problem.forward.band, own);
   if constexpr (C.staged_panels == 0) {
-    scores.write(parameters, own, visible, row_gradient, dv, scratch);
+    scores.write(parameters, own, visible, row_gradient, dv, scratch, 0, work.split);
   } else {
     const tile::RowSpan rows =
         result_rows<C>(parameters, work, part * tile::kWarpRows, tile::kWarpRows);

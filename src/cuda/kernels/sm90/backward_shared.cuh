@@ -7,6 +7,21 @@
 
 namespace tilewise::kernels::sm90 {
 
+// See backward_twins.cuh.
+struct TwinBooks {
+  ptx::Barrier gathered;  // both twins' dS is here
+  ptx::Barrier taken[2];  // by the twin of that rank
+  tile::PipelineBarriers<1> claims;
+  core::u32 claim;
+
+  TILEWISE_INLINE void init() {
+    gathered.init(4);
+    taken[0].init(4);
+    taken[1].init(4);
+    claims.init(1);
+  }
+};
+
 // Some passes lack some buffers, so they are found by offset rather than declared.
 template <BackwardConfig C, int kOperandBytes>
 class BackwardShared {
@@ -30,28 +45,35 @@ class BackwardShared {
     Neighbours neighbours;  // the writer's, which has few registers
     DqStep dq_step;
     core::u32 last_rank;  // after which this block claims no more
+    TwinBooks twins;
 
     TILEWISE_INLINE void init() {
-      work.barriers.init(C.kWarps + 2 + int{C.adds_dq && !C.is_ordered});
-      rows.init(C.adds_dq ? 1 : 4 * C.row_tiles(), C.row_tiles());
-      row_values.init(4 * C.row_tiles(), C.row_tiles());
+      work.barriers.init(C.kWarps + 2 + (C.has_twins() ? 4 : int{C.adds_dq && !C.is_ordered}));
+      rows.init(C.has_writer() ? 1 : 4 * C.row_tiles(), C.row_tiles());
+      row_values.init(4 * C.row_value_tiles(), C.row_value_tiles());
       columns.init(C.kWarps);
       column_values.init(C.kWarps);
-      gradients.init(C.kWarps, C.kWarps);
-      scratch[0].init(4);
-      scratch[1].init(4);
-      reports.init(1);
+      if constexpr (C.has_twins()) {
+        twins.init();
+      } else if constexpr (C.has_writer()) {
+        gradients.init(C.kWarps, C.kWarps);
+        scratch[0].init(4);
+        scratch[1].init(4);
+        reports.init(1);
+      }
     }
   };
 
   TILEWISE_INLINE explicit BackwardShared(core::u8* memory) : memory_(memory) {}
 
-  // Each is the first of `row_tiles`.
+  // Each is the first of its stage's tiles.
   TILEWISE_INLINE RowTile* rows(int stage) const { return at<RowTile>(0) + stage * C.row_tiles(); }
   TILEWISE_INLINE RowValueTile* row_values(int stage) const {
-    return at<RowValueTile>(kRowValues) + stage * C.row_tiles();
+    return at<RowValueTile>(kRowValues) + stage * C.row_value_tiles();
   }
-  TILEWISE_INLINE GradientTile* gradients() const { return at<GradientTile>(kExchange); }
+  TILEWISE_INLINE GradientTile* gradients() const {
+    return at<GradientTile>(kExchange + C.weight_bytes());
+  }
   TILEWISE_INLINE float* weights(int warp) const {
     return at<float>(kExchange) + warp * tile::kWarpRows * C.tile_columns;
   }
@@ -64,8 +86,12 @@ class BackwardShared {
     return at<float>(kArrays) + stage * kQueryArrays * C.tile_columns;
   }
 
+  // Twins need the scratch for dQ, so their other results leave through the buffer of weights.
   TILEWISE_INLINE core::u8* scratch(int warp) const {
-    return memory_ + kScratch + warp * C.scratch_bytes();
+    return memory_ + (C.has_twins() ? kExchange : kScratch) + warp * C.scratch_bytes();
+  }
+  TILEWISE_INLINE float* dq_slice(int warp) const {
+    return at<float>(kScratch) + warp * QueryTiles::kSliceFloats;
   }
   TILEWISE_INLINE auto& staged_dq(int warp) const {
     return *reinterpret_cast<tile::SharedTile<C.type, tile::kWarpRows, tile::kPanelColumns>*>(
@@ -83,7 +109,7 @@ class BackwardShared {
   static constexpr int kRowValues = C.row_stages * C.row_tiles() * sizeof(RowTile);
   static constexpr int kColumns =
       kRowValues +
-      (C.differentiates ? C.row_value_stages * C.row_tiles() * sizeof(RowValueTile) : 0);
+      (C.differentiates ? C.row_value_stages * C.row_value_tiles() * sizeof(RowValueTile) : 0);
   static constexpr int kColumnValues = kColumns + C.column_stages * sizeof(ColumnTile);
   static constexpr int kExchange = kColumnValues + C.column_value_stages * sizeof(ColumnValueTile);
   static constexpr int kScratch = kExchange + C.exchange_bytes();

@@ -33,7 +33,7 @@ struct Neighbours {
 template <BackwardConfig C, class Visitor>
 TILEWISE_INLINE void for_each_step(const BackwardParameters& parameters, const Work& work,
                                    const Visitor& visit) {
-  const int heads = C.key_major ? parameters.schedule.head_step : 1;
+  const int heads = C.key_major ? int{parameters.schedule.head_step} : 1;
   const core::Range& tiles = work.walk.tiles;
   if constexpr (C.is_ordered) {
 #pragma unroll 1

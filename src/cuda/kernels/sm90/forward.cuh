@@ -16,6 +16,9 @@ TILEWISE_INLINE void forward(const ForwardParameters& parameters) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
 
   if (threadIdx.x == 0) {
+    shared.init();
+    ptx::fence_async_proxy();
+  } else if (threadIdx.x == ptx::kWarpThreads) {
     if constexpr (C.q_granule == tile::kByTma) {
       ptx::prefetch_tensor_map(&parameters.q_map);
     }
@@ -23,17 +26,21 @@ TILEWISE_INLINE void forward(const ForwardParameters& parameters) {
       ptx::prefetch_tensor_map(&parameters.k_map);
       ptx::prefetch_tensor_map(&parameters.v_map);
     }
-    shared.init();
-    ptx::fence_async_proxy();
+    if constexpr (C.staged_panels > 0) {
+      ptx::prefetch_tensor_map(&parameters.out_map);
+    }
   }
   __syncthreads();
   if constexpr (C.paged) {
     __builtin_assume(parameters.problem.batch.k_offsets.data == nullptr);
   }
-  if (!C.paged || !parameters.follows_decode) {
-    ptx::wait_for_previous_kernel();
+  // The producers find their first item while the kernel before ends, if that takes no loads.
+  if (!C.may_start_early() || ptx::warp() >= 4 || parameters.problem.batch.hides_lengths()) {
+    if (!C.paged || !parameters.follows_decode) {
+      ptx::wait_for_previous_kernel();
+    }
+    ptx::allow_next_kernel();
   }
-  ptx::allow_next_kernel();
 
   constexpr bool kGathers = C.q_granule != tile::kByTma || C.kv_granule != tile::kByTma;
   constexpr int kProducerRegisters = C.warpgroups == 3                      ? 32

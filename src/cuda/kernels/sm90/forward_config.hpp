@@ -19,6 +19,7 @@ struct ForwardConfig : ForwardShape {
   [[nodiscard]] TILEWISE_INLINE constexpr bool is_float8() const {
     return type == core::Element::Float8E4M3;
   }
+  [[nodiscard]] TILEWISE_INLINE constexpr bool may_start_early() const { return !paged && !listed; }
   [[nodiscard]] TILEWISE_INLINE constexpr int score_columns() const { return tile_columns; }
   [[nodiscard]] TILEWISE_INLINE constexpr int tile_rows() const {
     return warpgroups * tile::kWarpgroupRows;

@@ -34,10 +34,16 @@ class ForwardProducer {
  private:
   using u32 = core::u32;
 
+  TILEWISE_INLINE static void wait_for_inputs() {
+    if constexpr (C.may_start_early()) {
+      ptx::wait_for_previous_kernel();
+    }
+  }
+
   TILEWISE_INLINE void claim_work_and_load_keys() {
     WorkCursor slots(shared_.work.barriers);
     tile::Cursor<C.stages> stages(shared_.k_barriers);
-    for_each_forward_work<C>(parameters_, [&](const Work& work) {
+    for_each_forward_work<C, true>(parameters_, [&](const Work& work) {
       announce(shared_.work, slots, work);
       load_key_tiles(work, stages, shared_.k, parameters_.k_map, problem_.k, problem_.head_dim,
                      [&] { transposer_.help_with_next_tile(); });
@@ -84,7 +90,7 @@ class ForwardProducer {
                                        int columns, const AfterEach& after_each) {
     const core::Pages& pages = problem_.pages;
     const auto keys = tile::PagedKeys::of(problem_.band, work.sequence, work.batch,
-                                          work.head / problem_.group_size());
+                                          parameters_.schedule.kv_head_of(work));
     const int end = work.walk.tiles.end * C.tile_columns;
 #pragma unroll 1
     for (int first = work.walk.tiles.begin * C.tile_columns; first < end;
@@ -113,10 +119,11 @@ class ForwardProducer {
                                       const TensorMap& map, const core::Strided& tensor,
                                       int columns, const AfterEach& after_each) {
     const int batch = work.batch;
-    const int head = work.head / problem_.group_size();
+    const int head = parameters_.schedule.kv_head_of(work);
     const int sequence_end = work.sequence.k_start + work.sequence.keys;
     const int k_start = work.sequence.k_start;
     const int end = work.walk.tiles.end;
+    wait_for_inputs();
 #pragma unroll 1
     for (int step = work.walk.tiles.begin; step < end; ++step, stages.advance()) {
       const int first = k_start + Visit<C.listed>(parameters_.lists, step).tile() * C.tile_columns;
@@ -153,6 +160,7 @@ class ForwardProducer {
                                 query_rows(work, group));
       }
     }
+    wait_for_inputs();
 #pragma unroll 1
     for (int group = first_group; group < C.warpgroups; group += C.query_loaders()) {
       shared_.q_barriers[group].emptied[0].wait(parity);

@@ -25,6 +25,12 @@ void narrow_to_fit(Choice& kernel, const PassRequest& request) {
   while (columns > 16 && !fits(kernel, request)) {
     columns -= 16;
   }
+  // Beside wide tiles of queries, the last few registers go to their arrays.
+  if (kernel.config.key_major && columns > 64 &&
+      request.registers(kernel.config.differentiates, columns, kernel.config.summed_columns()) ==
+          kTileRegisters) {
+    columns -= 16;
+  }
   // Sequences and their tiles of rows are most often multiples of these.
   columns = fit_to_blocks(columns >= 64 ? columns / 32 * 32 : columns, request.block_columns);
 }
@@ -95,6 +101,20 @@ Choice with_staging(Choice kernel, const PassRequest& request) {
   return kernel;
 }
 
+std::vector<BackwardKernel> with_twins(Choice kernel, const PassRequest& request) {
+  BackwardConfig& config = kernel.config;
+  if (!is_plain(kernel) || !config.writes_rows || !config.writes_dv || config.is_ordered ||
+      std::max(config.head_dim, config.value_dim) > 192) {
+    return {};
+  }
+  config.tile_columns = 64;
+  config.stores_with_tma = request.tma_can_store && !config.writes_shares;
+  config.staged_panels = config.stores_with_tma ? 1 : 0;
+  kernel = paired(kernel, request);
+  config.held_columns = config.granule == tile::kByTma ? 192 : 128;
+  return {BackwardKernel(kernel)};
+}
+
 }  // namespace
 
 std::vector<BackwardKernel> fit_pass(const PassRequest& request) {
@@ -105,7 +125,7 @@ std::vector<BackwardKernel> fit_pass(const PassRequest& request) {
     config.stores_with_tma = request.tma_can_store;
     config.tile_columns = config.head_dim <= 64 ? 128 : 64;
     if (config.head_dim > 128 || !fits(kernel, request)) {
-      return {};
+      return with_twins(kernel, request);
     }
     hold_rows(kernel, request);
     return {BackwardKernel(with_stages(kernel))};

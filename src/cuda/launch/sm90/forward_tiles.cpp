@@ -1,17 +1,16 @@
 #include "cuda/launch/forward_tiles.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <string_view>
 
 #include "cuda/launch/row_map.hpp"
+#include "cuda/launch/sm90/forward_times.hpp"
 #include "problem/user_variant.hpp"
 
 namespace tilewise::cuda::sm90 {
 namespace {
 
-using core::i64;
 using kernels::sm90::ForwardConfig;
 using Choice = KernelChoice<ForwardConfig>;
 
@@ -43,62 +42,11 @@ bool only_masks_by_position(const Choice& kernel) {
   });
 }
 
-// How much faster a third warpgroup makes a score, by hiding more of exp2; 0 if it has no room.
-double worth_of_third(const ForwardConfig& config) {
+// It hides more of exp2, which narrow heads spend more of their time on.
+bool third_may_pay(const ForwardConfig& config) {
   const int width = std::max(config.head_dim, config.value_dim);
-  if (config.is_float8()) {
-    return width <= 128 && !config.paged ? 1.1 : 0;
-  }
-  return width <= 64 ? 1.24 : width <= 96 ? 1.13 : width <= 128 && !config.packs_heads ? 1.07 : 0;
-}
-
-// Counted in scores. Tall or wide tiles waste some at the edges and the diagonal, and few items
-// leave multiprocessors idle. The constants are fitted to an H100.
-double time_of(const Choice& kernel, const ForwardRequest& request) {
-  const ForwardConfig& config = kernel.config;
-  constexpr int kSamples = 8;
-  const core::AttentionProblem& problem = request.problem;
-  const Extent extent = typical_extent(problem.batch);
-  const core::Sequence sequence = {0, static_cast<int>(extent.queries), 0,
-                                   static_cast<int>(extent.keys)};
-  const bool has_third = config.warpgroups == 3;
-  const int keys_for_a_step = 1700 / std::min(config.head_dim, 160);
-  const int keys_for_an_item = has_third && config.packs_heads ? 530
-                               : could_stage(kernel)           ? 430
-                                                               : 490;
-  const kernels::Schedule schedule = {.pack = request.pack, .unit_rows = config.unit_rows()};
-  const int rows = static_cast<int>(request.rows);
-  const auto time_of_item = [&](i64 tile) {
-    kernels::Work work = {.sequence = sequence,
-                          .walk = {},
-                          .first_row = static_cast<int>(tile * config.tile_rows()),
-                          .rows = rows};
-    schedule.shorten_first_tile(work, config.tile_rows());
-    const double steps = schedule
-                             .walk<kernels::Side::Queries>(problem.band, work, config.tile_rows(),
-                                                           config.tile_columns)
-                             .tiles.size();
-    // Each warpgroup that sits an item out saves a fifth of it.
-    const int idle =
-        schedule.unit_rows > 0
-            ? std::max(work.first_row + config.tile_rows() - work.rows, 0) / tile::kWarpgroupRows
-            : 0;
-    return (steps * (config.tile_columns + keys_for_a_step) + keys_for_an_item) *
-           config.tile_rows() / (has_third ? worth_of_third(config) : 1) * (1 - 0.2 * idle);
-  };
-
-  const i64 tiles = core::ceil_div<i64>(request.rows, config.tile_rows());
-  const i64 samples = std::min<i64>(tiles, kSamples);
-  double usual = 0;
-  for (i64 sample = 0; sample < samples; ++sample) {
-    usual += time_of_item((2 * sample + 1) * tiles / (2 * samples)) / static_cast<double>(samples);
-  }
-  const double rounds = static_cast<double>(tiles) * problem.batch.sequences * problem.heads /
-                        request.pack / request.hardware.multiprocessors;
-  const double longest = time_of_item(tiles - 1);
-  return is_uneven(problem) || schedule.rows_left_out(rows, config.tile_rows()) > 0
-             ? std::max(usual * rounds + longest / 3, longest)
-             : usual * std::ceil(rounds);
+  return config.is_float8() ? width <= 128 && !config.paged
+                            : width <= (config.packs_heads ? 96 : 128);
 }
 
 // The most keys whose scores and weights fit in registers beside the output.
@@ -175,7 +123,7 @@ void choose_float8_tiles(Choice& kernel, int warpgroups, const core::AttentionPr
   config.takes_turns = warpgroups == 2;
 }
 
-Choice fastest_tiling(const ForwardRequest& request) {
+TimedKernel fastest_tiling(const ForwardRequest& request) {
   const core::AttentionProblem& problem = request.problem;
   const auto tiled = [&](int warpgroups, int most_keys = 128) {
     Choice kernel = {{request.shape}, request.parts};
@@ -184,25 +132,30 @@ Choice fastest_tiling(const ForwardRequest& request) {
     } else {
       choose_tiles(kernel, warpgroups, most_keys, problem, request.forced);
     }
-    return kernel;
+    const bool stages_output = could_stage(kernel);
+    return with_best_splits(std::move(kernel), stages_output, request);
   };
-  Choice best = tiled(request.rows <= tile::kWarpgroupRows ? 1 : 2);
-  const ForwardConfig usual = best.config;
-  if (usual.warpgroups != 2 || usual.takes_shares || usual.listed || !is_plain(best)) {
+  TimedKernel best = tiled(request.rows <= tile::kWarpgroupRows ? 1 : 2);
+  const ForwardConfig usual = best.kernel.config;
+  if (usual.warpgroups != 2 || usual.takes_shares || usual.listed || !is_plain(best.kernel)) {
     return best;
   }
-  const auto consider = [&](Choice other) {
-    if (time_of(other, request) < time_of(best, request)) {
+  const auto consider = [&](TimedKernel other) {
+    if (other.beats(best)) {
       best = std::move(other);
     }
   };
   // Another width of tile changes a row's bits, and pays only on lengths that are known here.
   const bool width_is_free = !usual.is_float8() && !usual.paged && !problem.batch_invariant &&
-                             !hides_lengths(problem.batch);
+                             !problem.batch.hides_lengths();
   if (width_is_free) {
     consider(tiled(2, 64));
+    if (forward_grid(request, usual.tile_rows(), 1, 0).blocks <
+        static_cast<unsigned>(request.hardware.multiprocessors)) {
+      consider(tiled(1));
+    }
   }
-  if (worth_of_third(usual) > 0 && request.rows > usual.tile_rows() &&
+  if (third_may_pay(usual) && request.rows > usual.tile_rows() &&
       (width_is_free || is_narrow(usual) || usual.is_float8())) {
     consider(tiled(3));
   }
@@ -240,10 +193,10 @@ void stage_output(Choice& kernel, const core::AttentionProblem& problem) {
   }
 }
 
-Choice fit_forward(const ForwardRequest& request) {
+TimedKernel fit_forward(const ForwardRequest& request) {
   const core::AttentionProblem& problem = request.problem;
-  Choice kernel = fastest_tiling(request);
-  ForwardConfig& config = kernel.config;
+  TimedKernel timed = fastest_tiling(request);
+  ForwardConfig& config = timed.kernel.config;
   const bool gathers = request.forced.flag("gather", false);
   config.q_granule = granule_for({{problem.q, problem.batch.q_rows, problem.head_dim}},
                                  gathers || config.packs_heads || problem.shared_prefixes.given());
@@ -252,7 +205,7 @@ Choice fit_forward(const ForwardRequest& request) {
   } else {
     config.kv_granule = kv_granule_for(problem, problem.batch.k_rows, gathers);
   }
-  return kernel;
+  return timed;
 }
 
 }  // namespace tilewise::cuda::sm90

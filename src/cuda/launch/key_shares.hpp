@@ -1,17 +1,15 @@
-// Where key-major items that each take a part of a KV head's query heads leave their shares of dK
-// and dV, and the step that adds those up.
+// Where items that each do a part of a tile of keys' work leave their shares of dK and dV.
 #pragma once
 
 #include <cstddef>
 
-#include "cuda/driver/gpu.hpp"
 #include "cuda/kernels/backward_parameters.hpp"
 
 namespace tilewise::cuda {
 
-class GroupSums {
+class KeyShares {
  public:
-  GroupSums(const core::BackwardProblem& problem, int parts, const Gpu& gpu);
+  KeyShares(const core::BackwardProblem& problem, int count);
 
   [[nodiscard]] std::size_t workspace_bytes() const { return dk_bytes_ + dv_bytes_; }
 
@@ -19,12 +17,12 @@ class GroupSums {
   [[nodiscard]] core::BackwardProblem with_shares(core::BackwardProblem problem,
                                                   std::byte* workspace) const;
 
-  void add_up(const core::BackwardProblem& problem, std::byte* workspace, void* stream) const;
+  // For the finishing kernel, whose blocks have that many threads.
+  [[nodiscard]] kernels::ShareSums sums(const core::BackwardProblem& problem, std::byte* workspace,
+                                        int threads) const;
 
  private:
-  const Gpu* gpu_;
-  const Kernel* kernel_;
-  int parts_;
+  int count_;
   std::size_t dk_bytes_;
   std::size_t dv_bytes_;
 };

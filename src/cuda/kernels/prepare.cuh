@@ -1,12 +1,11 @@
-// The kernels before and after the backward passes. A few warps take a tile of queries.
+// The kernel before the backward passes. A few warps take a tile of queries.
 #pragma once
 
 #include "cuda/kernels/backward_parameters.hpp"
 #include "cuda/kernels/statistics.cuh"
 #include "cuda/ptx/flags.cuh"
-#include "cuda/tile/slices.cuh"
+#include "cuda/tile/elements.cuh"
 #include "cuda/tile/softmax.cuh"
-#include "cuda/tile/store.cuh"
 
 namespace tilewise::kernels {
 
@@ -107,13 +106,6 @@ TILEWISE_INLINE void describe_query(const QueryTileParameters& parameters, const
   }
 }
 
-TILEWISE_INLINE core::Range key_tiles_of(const QueryTileParameters& parameters, const Work& work) {
-  return parameters.schedule
-      .walk<Side::Queries>(parameters.problem.forward.band, work, parameters.tiles.rows,
-                           parameters.relay.key_tile_rows)
-      .tiles;
-}
-
 TILEWISE_INLINE void clear_sums(const QueryTileParameters& parameters, i64 tile, int part,
                                 int parts) {
   const QueryTiles& tiles = parameters.tiles;
@@ -148,15 +140,10 @@ TILEWISE_INLINE void clear_dq(const QueryTileParameters& parameters, const Work&
 
 // `part` counts the warps that share the tile.
 template <PrepareConfig C>
-TILEWISE_INLINE void prepare_tile(const QueryTileParameters& parameters, core::u32 item, int part) {
+TILEWISE_INLINE void prepare_tile(const QueryTileParameters& parameters, const Work& work, i64 tile,
+                                  int part) {
   const core::AttentionProblem& problem = parameters.problem.forward;
   const QueryTiles& tiles = parameters.tiles;
-  Work work;
-  if (!parameters.schedule.locate<Side::Queries>(problem, item, tiles.rows, work)) {
-    return;
-  }
-  const i64 tile = parameters.schedule.tile_number<Side::Queries>(item);
-
   constexpr int kQueriesPerPass = ptx::kWarpThreads / kLanesPerQuery;
   constexpr int kPasses = C.rows / C.warps_per_tile() / kQueriesPerPass;
   // A relay's large blocks have few registers for each thread.
@@ -193,7 +180,7 @@ TILEWISE_INLINE void prepare_tile(const QueryTileParameters& parameters, core::u
   }
   if (parameters.ordered_items == 0) {
     clear_sums(parameters, tile, part, C.warps_per_tile());
-  } else if (key_tiles_of(parameters, work).size() == 0) {
+  } else if (parameters.key_tiles_of(work).size() == 0) {
     clear_dq<C.type>(parameters, work, part, C.warps_per_tile());
   }
   if (const int own = place_in(member); member < kPasses && own < tiles.rows) {
@@ -205,8 +192,13 @@ template <PrepareConfig C>
 TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
   using core::u32;
   const int warp = ptx::warp();
-  ptx::allow_next_kernel();
+  // The first pass loads its keys without waiting, so it may not start before they are there.
+  const auto wait_for_inputs = [] {
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+  };
   if constexpr (C.is_relayed) {
+    wait_for_inputs();
     constexpr u32 kTeams = C.threads() / ptx::kWarpThreads / C.warps_per_tile();
     static_assert(Relay::kRaised % C.warps_per_tile() == 0);
     const Relay& relay = parameters.relay;
@@ -218,12 +210,26 @@ TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
 #pragma unroll 1
       for (u32 item = is_late * relay.early_tiles + team * blocks + blockIdx.x; item < end;
            item += kTeams * blocks) {
-        prepare_tile<C>(parameters, item, warp % C.warps_per_tile());
-        ptx::add_to_flag(relay.prepared + parameters.schedule.tile_number<Side::Queries>(item),
-                         Relay::kRaised / C.warps_per_tile());
+        const u32 tile = parameters.schedule.tile_number<Side::Queries>(item);
+        if (Work work; parameters.locate(item, work)) {
+          prepare_tile<C>(parameters, work, tile, warp % C.warps_per_tile());
+        }
+        ptx::add_to_flag(relay.prepared + tile, Relay::kRaised / C.warps_per_tile());
       }
     }
   } else {
+    if (parameters.problem.forward.batch.hides_lengths()) {
+      ptx::wait_for_previous_kernel();
+    }
+    // From the last item to the first, so that what the passes need first is still in L2.
+    const u32 own = gridDim.x - 1 - blockIdx.x;
+    if (Work work; parameters.locate(own, work)) {
+      const u32 tile = parameters.schedule.tile_number<Side::Queries>(own);
+      wait_for_inputs();
+      prepare_tile<C>(parameters, work, tile, warp);
+    } else {
+      wait_for_inputs();
+    }
     if (blockIdx.x == 0 && threadIdx.x < kMostPasses) {
       parameters.counters[threadIdx.x] = 0;
     }
@@ -231,73 +237,6 @@ TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
     for (u32 item = blockIdx.x * C.threads() + threadIdx.x; item < parameters.ordered_items;
          item += gridDim.x * C.threads()) {
       parameters.relay.added[item] = 0;
-    }
-    // From the last item to the first, so that what the passes need first is still in L2.
-    prepare_tile<C>(parameters, gridDim.x - 1 - blockIdx.x, warp);
-  }
-}
-
-// For a whole block, in a relay.
-TILEWISE_INLINE void wait_for_sums(const QueryTileParameters& parameters, const Work& work,
-                                   i64 tile) {
-  const core::AttentionProblem& problem = parameters.problem.forward;
-  const Relay& relay = parameters.relay;
-  const core::Range keys = key_tiles_of(parameters, work);
-  if (threadIdx.x < ptx::kWarpThreads) {
-    ptx::wait_for_flags(relay.added + relay.first_added(problem, work) + keys.begin, keys.size(),
-                        Relay::kRaised);
-    // There may be no such items, or only ones with empty lists, which finish without waiting.
-    ptx::wait_for_flags(relay.prepared + tile, 1, Relay::kRaised);
-    ptx::acquire_flags();
-  }
-  __syncthreads();
-}
-
-// Scales and rounds the sums that the key-major pass left.
-template <Element kType, bool kVectors>
-TILEWISE_INLINE void finish_dq(const QueryTileParameters& parameters) {
-  __shared__ __align__(128) core::u8 scratch[kQueryTileWarps][512];
-  const core::AttentionProblem& problem = parameters.problem.forward;
-  const core::Strided& dq = parameters.problem.dq;
-  const QueryTiles& tiles = parameters.tiles;
-  const bool is_relayed = parameters.relay.is_on() && parameters.ordered_items == 0;
-  const core::u32 from_end = gridDim.x - 1 - blockIdx.x;
-  const core::u32 item = is_relayed ? blockIdx.x : from_end;
-  Work work;
-  const bool has_rows = parameters.schedule.locate<Side::Queries>(problem, item, tiles.rows, work);
-  // What follows in the stream waits only for this kernel, which must therefore outlast the pass.
-  if (!is_relayed || from_end == 0) {
-    ptx::wait_for_previous_kernel();
-  }
-  ptx::allow_next_kernel();
-  // An ordered pass leaves no sums in the tiles that it skips, whose dQ is already zeroed.
-  if (!has_rows || (parameters.ordered_items > 0 && key_tiles_of(parameters, work).size() == 0)) {
-    return;
-  }
-  const i64 tile = parameters.schedule.tile_number<Side::Queries>(item);
-  if (is_relayed) {
-    wait_for_sums(parameters, work, tile);
-  }
-  const int warp = ptx::warp();
-#pragma unroll 1
-  for (int slice = warp; slice < tiles.slices; slice += blockDim.x / ptx::kWarpThreads) {
-    const int first_column = tiles.first_column_of(slice);
-
-    tile::Accumulator<tile::kPanelColumns> sums;
-    tile::load_slice(sums, tiles.slice_of(tile, slice), problem.head_dim - first_column);
-    const int first_place =
-        slice * tile::kWarpRows % tiles.rows + tile::fragment_row(ptx::lane(), 0);
-    const float* offsets = tiles.arrays_of(tile) + kOffset * tiles.rows + first_place;
-    sums.scale_rows({problem.scale.narrow, problem.scale.narrow});
-    sums.clear_rows({sees_nothing(offsets[0]), sees_nothing(offsets[8])});
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int query = work.first_row + first_place + 8 * half;
-      tile::store_row<kType, kVectors, sizeof(scratch[0])>(
-          sums, half,
-          dq.at<tile::Stored<kType>>(work.batch, work.head, work.sequence.q_start + query,
-                                     first_column),
-          query < work.rows ? problem.head_dim - first_column : 0, dq.column_stride, scratch[warp]);
     }
   }
 }
