@@ -128,7 +128,7 @@ def _in_both_cpu_types(*cases: Case) -> list[Case]:
 def _off_the_grid(count: int) -> list[Case]:
     """Shapes to check the planners on, and never to tune them on."""
     # Of the generator's methods, only `random` gives the same numbers in every Python.
-    draw = random.Random(9).random
+    draw = random.Random(11).random
     cases = []
     for index in range(count):
         length = int(100 * 500 ** ((index + draw()) / count)) | 1
