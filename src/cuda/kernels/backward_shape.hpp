@@ -32,7 +32,7 @@ struct BackwardShape {
   bool scales_first = false;
   bool full_precision = false;
   bool listed = false;         // it walks TileLists
-  bool writes_shares = false;  // of dK and dV, in FP32: an item has only a part of a group's heads
+  bool writes_shares = false;  // of dK and dV, in FP32: an item does only a part of their sums
 
   [[nodiscard]] TILEWISE_INLINE constexpr Side side() const {
     return key_major ? Side::Keys : Side::Queries;

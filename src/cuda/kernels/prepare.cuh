@@ -154,7 +154,7 @@ TILEWISE_INLINE void prepare_tile(const QueryTileParameters& parameters, const W
     return (part * kPasses + pass) * kQueriesPerPass + ptx::lane() / kLanesPerQuery;
   };
   // Places past the end read the last row again.
-  const int last = min(tiles.rows, work.rows - work.first_row) - 1;
+  const int last = min(int{tiles.rows}, work.rows - work.first_row) - 1;
   const auto row_in = [&](int pass) {
     return work.sequence.q_start + work.first_row + min(place_in(pass), last);
   };
@@ -188,56 +188,69 @@ TILEWISE_INLINE void prepare_tile(const QueryTileParameters& parameters, const W
   }
 }
 
+// The first pass loads its keys without waiting, so it may not start before they are there.
+TILEWISE_INLINE void wait_for_inputs() {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+}
+
 template <PrepareConfig C>
-TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
+TILEWISE_INLINE void prepare_in_relay(const QueryTileParameters& parameters) {
   using core::u32;
   const int warp = ptx::warp();
-  // The first pass loads its keys without waiting, so it may not start before they are there.
-  const auto wait_for_inputs = [] {
-    ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();
-  };
-  if constexpr (C.is_relayed) {
-    wait_for_inputs();
-    constexpr u32 kTeams = C.threads() / ptx::kWarpThreads / C.warps_per_tile();
-    static_assert(Relay::kRaised % C.warps_per_tile() == 0);
-    const Relay& relay = parameters.relay;
-    const u32 team = warp / C.warps_per_tile();
+  wait_for_inputs();
+  constexpr u32 kTeams = C.threads() / ptx::kWarpThreads / C.warps_per_tile();
+  static_assert(Relay::kRaised % C.warps_per_tile() == 0);
+  const Relay& relay = parameters.relay;
+  const u32 team = warp / C.warps_per_tile();
 #pragma unroll 1
-    for (int is_late = 0; is_late <= int{blockIdx.x < relay.spare_blocks}; ++is_late) {
-      const u32 blocks = is_late ? relay.spare_blocks : gridDim.x;
-      const u32 end = is_late ? parameters.schedule.items() : relay.early_tiles;
+  for (int is_late = 0; is_late <= int{blockIdx.x < relay.spare_blocks}; ++is_late) {
+    const u32 blocks = is_late ? relay.spare_blocks : gridDim.x;
+    const u32 end = is_late ? parameters.schedule.items() : relay.early_tiles;
 #pragma unroll 1
-      for (u32 item = is_late * relay.early_tiles + team * blocks + blockIdx.x; item < end;
-           item += kTeams * blocks) {
-        const u32 tile = parameters.schedule.tile_number<Side::Queries>(item);
-        if (Work work; parameters.locate(item, work)) {
-          prepare_tile<C>(parameters, work, tile, warp % C.warps_per_tile());
-        }
-        ptx::add_to_flag(relay.prepared + tile, Relay::kRaised / C.warps_per_tile());
+    for (u32 item = is_late * relay.early_tiles + team * blocks + blockIdx.x; item < end;
+         item += kTeams * blocks) {
+      const u32 tile = parameters.schedule.tile_number<Side::Queries>(item);
+      if (Work work; parameters.locate(item, work)) {
+        prepare_tile<C>(parameters, work, tile, warp % C.warps_per_tile());
       }
+      ptx::add_to_flag(relay.prepared + tile, Relay::kRaised / C.warps_per_tile());
     }
+  }
+}
+
+template <PrepareConfig C>
+TILEWISE_INLINE void prepare_own_tile(const QueryTileParameters& parameters) {
+  using core::u32;
+  const int warp = ptx::warp();
+  if (parameters.problem.forward.batch.hides_lengths()) {
+    ptx::wait_for_previous_kernel();
+  }
+  // From the last item to the first, so that what the passes need first is still in L2.
+  const u32 own = gridDim.x - 1 - blockIdx.x;
+  if (Work work; parameters.locate(own, work)) {
+    const u32 tile = parameters.schedule.tile_number<Side::Queries>(own);
+    wait_for_inputs();
+    prepare_tile<C>(parameters, work, tile, warp);
   } else {
-    if (parameters.problem.forward.batch.hides_lengths()) {
-      ptx::wait_for_previous_kernel();
-    }
-    // From the last item to the first, so that what the passes need first is still in L2.
-    const u32 own = gridDim.x - 1 - blockIdx.x;
-    if (Work work; parameters.locate(own, work)) {
-      const u32 tile = parameters.schedule.tile_number<Side::Queries>(own);
-      wait_for_inputs();
-      prepare_tile<C>(parameters, work, tile, warp);
-    } else {
-      wait_for_inputs();
-    }
-    if (blockIdx.x == 0 && threadIdx.x < kMostPasses) {
-      parameters.counters[threadIdx.x] = 0;
-    }
+    wait_for_inputs();
+  }
+  if (blockIdx.x == 0 && threadIdx.x < kMostPasses) {
+    parameters.counters[threadIdx.x] = 0;
+  }
 #pragma unroll 1
-    for (u32 item = blockIdx.x * C.threads() + threadIdx.x; item < parameters.ordered_items;
-         item += gridDim.x * C.threads()) {
-      parameters.relay.added[item] = 0;
-    }
+  for (u32 item = blockIdx.x * C.threads() + threadIdx.x; item < parameters.ordered_items;
+       item += gridDim.x * C.threads()) {
+    parameters.relay.added[item] = 0;
+  }
+}
+
+template <PrepareConfig C>
+TILEWISE_INLINE void prepare_queries(const QueryTileParameters& parameters) {
+  if constexpr (C.is_relayed) {
+    prepare_in_relay<C>(parameters);
+  } else {
+    prepare_own_tile<C>(parameters);
   }
 }
 

@@ -76,7 +76,7 @@ struct Schedule {
     // Counting from the end puts a short section first, where it cannot unbalance the finish.
     const core::u32 from_end = items() - 1 - item;
     const core::u32 first_strip = from_end / tiles_per_strip / section_strips * section_strips;
-    const core::u32 width = core::lesser<core::u32>(section_strips, strips - first_strip);
+    const auto width = core::lesser<core::u32>(section_strips, strips - first_strip);
     const core::u32 within = from_end - first_strip * tiles_per_strip;
     const bool is_whole = static_cast<int>(width) == section_strips;
     const core::u32 rank = is_whole ? within / section_strips : within / width;
@@ -156,6 +156,7 @@ struct Schedule {
     }
   }
 
+  // TileWalk::split, without its division.
   [[nodiscard]] TILEWISE_INLINE core::TileWalk split_of(const Work& work,
                                                         const core::TileWalk& whole) const {
     return whole.piece(work.split, (whole.tiles.size() + splits - 1) / splits);

@@ -244,7 +244,7 @@ std::string gradients_of(const kernels::BackwardShape& shape) {
          (shape.writes_rows ? of_rows : "") + (shape.writes_dv ? " dV" : "");
 }
 
-KernelAccount differentiating(const Problem& problem, const BackwardPass& pass, int group_parts) {
+KernelAccount differentiating(const Problem& problem, const BackwardPass& pass, int shares) {
   const kernels::BackwardShape& shape = pass.kernel.shape();
   const Sizes sizes(problem);
   const Walks walks(problem, shape.side(), {}, pass.kernel.tile_rows(), shape.tile_columns);
@@ -261,7 +261,7 @@ KernelAccount differentiating(const Problem& problem, const BackwardPass& pass, 
       sizes.k_row + (shape.differentiates ? sizes.v_row : 0) + (shape.key_major ? 0 : arrays);
   const double column = sizes.k_row + sizes.v_row + (shape.key_major ? arrays : 0);
   const double rows = shape.key_major ? sizes.keys : sizes.queries;
-  const int parts = shape.key_major ? group_parts : 1;
+  const int parts = shape.key_major ? shares : 1;
   const double reached = walks.reached_share * (shape.key_major ? sizes.queries : sizes.keys);
   const double sums = shape.adds_dq ? shape.head_dim * kFloatBytes : 0;
   // L2 does the additions to dQ's sums. It reads them only if another kernel has zeroed them, and
@@ -269,8 +269,11 @@ KernelAccount differentiating(const Problem& problem, const BackwardPass& pass, 
   const bool finishes = finishes_dq(pass.kernel);
   const double dq = finishes ? sizes.q_row : 0;
   const double moved_sums = (is_ordered(pass.kernel) ? 0 : sums) + (finishes ? 0 : sums);
-  add_bytes(account, rows * parts * (loaded + written), rows * (loaded + parts * written));
-  add_bytes(account, walks.streamed_columns * (column + sums) + reached * dq,
+  // Twins each load all the columns, and each other's K.
+  const int blocks = blocks_per_item(pass.kernel);
+  add_bytes(account, rows * parts * (loaded + (blocks - 1) * sizes.k_row + written),
+            rows * (loaded + parts * written));
+  add_bytes(account, walks.streamed_columns * (blocks * column + sums) + reached * dq,
             reached * (column + moved_sums + dq));
   add_operands(account, problem, walks);
   return launched(std::move(account), pass.kernel, pass.grid.blocks);

@@ -81,6 +81,22 @@ struct BackwardPlan::State {
   std::optional<TileListing> listing;
   std::size_t lists_offset = 0;
   std::size_t workspace_bytes = 0;
+
+  void launch_finish(const kernels::QueryTileParameters& queries, std::byte* workspace,
+                     void* stream) const {
+    const int threads =
+        choice.is_relayed() ? kernels::Relay::kFinishingThreads : kernels::kQueryTileThreads;
+    const kernels::FinishParameters parameters = {
+        queries, choice.leaves_sums() ? choice.query_tiles.items() : 0,
+        shares ? shares->sums(queries.problem, workspace + shares_offset, threads)
+               : kernels::ShareSums{}};
+    const auto& [dk, dv] = parameters.shares.gradients;
+    finish->launch({.blocks = parameters.dq_blocks + dk.blocks + dv.blocks,
+                    .threads = static_cast<unsigned>(threads),
+                    .stream = stream,
+                    .overlaps_previous = true},
+                   &parameters);
+  }
 };
 
 BackwardPlan::BackwardPlan(const core::BackwardProblem& problem, int device) {
@@ -175,7 +191,7 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
                 .dq_sums = reinterpret_cast<float*>(workspace + state.sums_offset),
                 .rows = choice.query_tile_rows,
                 .slices = choice.dq_slices,
-                .per_strip = choice.query_tiles.tiles_per_strip},
+                .per_strip = static_cast<core::u32>(choice.query_tiles.tiles_per_strip)},
       .counters = reinterpret_cast<core::u32*>(workspace),
       .relay = relay,
       .ordered_items = choice.adds_in_order() ? choice.passes.front().grid.schedule.items() : 0,
@@ -215,18 +231,7 @@ void BackwardPlan::run(const core::BackwardProblem& problem, const Execution& ex
                                 &parameters);
   }
   if (state.finish != nullptr) {
-    const int threads =
-        choice.is_relayed() ? kernels::Relay::kFinishingThreads : kernels::kQueryTileThreads;
-    const kernels::FinishParameters finish = {
-        queries, choice.leaves_sums() ? choice.query_tiles.items() : 0,
-        state.shares ? state.shares->sums(problem, workspace + state.shares_offset, threads)
-                     : kernels::ShareSums{}};
-    const auto& [dk, dv] = finish.shares.gradients;
-    state.finish->launch({.blocks = finish.dq_blocks + dk.blocks + dv.blocks,
-                          .threads = static_cast<unsigned>(threads),
-                          .stream = execution.stream,
-                          .overlaps_previous = true},
-                         &finish);
+    state.launch_finish(queries, workspace, execution.stream);
   }
   state.parts->finish(problem, workspace + state.parts_offset, execution.stream);
 }

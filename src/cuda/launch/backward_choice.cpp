@@ -47,59 +47,61 @@ class Planner {
   [[nodiscard]] std::vector<DqPath> paths_to_try() const {
     const std::optional<int> ordered = forced_.find("ordered");
     const std::optional<int> fused = forced_.find("fused");
-    const bool sums_overflow_l2 = 2 * bytes_of_sums() > static_cast<double>(hardware_.l2_bytes);
-    const bool wants_order =
-        ordered
-            ? *ordered != 0
-            : problem_.deterministic || (usual_keys_seen(forward_) <= kFewKeys && sums_overflow_l2);
-    const DqPath usual = wants_order && may_order() ? DqPath::InOrder : DqPath::AnyOrder;
-    if (!fused.value_or(1) || !can_take(usual, fused.has_value())) {
+    const bool is_ordered = may_order() && forced_.flag("ordered", needs_order());
+    const DqPath usual = is_ordered ? DqPath::InOrder : DqPath::AnyOrder;
+    const std::vector<BackwardKernel> kernels = fitter_.kernels_for(usual, false);
+    if (kernels.empty() || (problem_.deterministic && !is_ordered) ||
+        !forced_.flag("fused", fills_its_sums(kernels.front()))) {
       return {DqPath::OwnPass};
     }
     std::vector<DqPath> paths = {usual};
-    if (usual == DqPath::AnyOrder && !ordered && order_may_pay() && may_order() &&
-        can_take(DqPath::InOrder, true)) {
+    if (!is_ordered && !ordered && may_order() && order_may_pay()) {
       paths.push_back(DqPath::InOrder);
     }
     // The times are those of plain kernels on Hopper.
-    if (!fused && !ordered && hardware_.takes_hopper_schedule(forward_) &&
-        fitter_.without_passes().part_gradients.empty() && !is_listed(forward_)) {
+    if (!fused && !ordered && hardware_.takes_hopper_schedule(forward_) && is_plain() &&
+        !is_listed(forward_)) {
       paths.push_back(DqPath::OwnPass);
     }
     return paths;
   }
 
-  [[nodiscard]] bool can_take(DqPath path, bool is_forced) const {
-    if (problem_.deterministic && path == DqPath::AnyOrder) {
-      return false;
-    }
-    const std::vector<BackwardKernel> kernels = fitter_.kernels_for(path, false);
-    // Sums are padded to whole tiles, which short sequences would leave mostly empty.
-    return !kernels.empty() && (is_forced || 2 * typical_extent(forward_.batch).queries >=
-                                                 kernels.front().shape().tile_columns);
+  // They are padded to whole tiles, which short sequences would leave mostly empty.
+  [[nodiscard]] bool fills_its_sums(const BackwardKernel& kernel) const {
+    return 2 * typical_extent(forward_.batch).queries >= kernel.shape().tile_columns;
   }
+
+  [[nodiscard]] bool is_plain() const { return fitter_.without_passes().part_gradients.empty(); }
 
   void try_cuts(DqPath path, Timed& best) const {
     const std::vector<BackwardKernel> whole = fitter_.kernels_for(path, false);
-    const std::vector<KeyCuts> all_cuts =
-        fitter_.wants_keys()
-            ? cuts_to_try(whole.front(), may_split(whole.front()), forward_, hardware_, forced_)
-            : std::vector<KeyCuts>(1);
-    const std::vector<BackwardKernel> sharing =
-        all_cuts.back().shares() > 1 ? fitter_.kernels_for(path, true) : whole;
-    for (const KeyCuts& cuts : all_cuts) {
-      BackwardChoice choice = with_grids(cuts.shares() > 1 ? sharing : whole, cuts);
-      while (best.loses_to(least_time_of(choice, forward_, hardware_))) {
-        BackwardChoice relayed = choice;
-        add_relay(relayed, forward_, hardware_, forced_);
-        if (const double time = time_of(relayed, forward_, hardware_); best.loses_to(time)) {
-          best = {std::move(relayed), time};
-        }
-        if (!widen_sections(choice, forward_, hardware_)) {
-          break;
-        }
-      }
+    if (whole.empty() && path != DqPath::OwnPass) {
+      return;
     }
+    const LeastTime least(with_grids(whole, {}), forward_, hardware_);
+    std::vector<BackwardKernel> sharing;
+    for (const KeyCuts& cuts :
+         fitter_.wants_keys()
+             ? cuts_to_try(whole.front(), may_split(whole.front()), forward_, hardware_, forced_)
+             : std::vector<KeyCuts>(1)) {
+      if (!best.loses_to(least.with(cuts))) {
+        return;
+      }
+      if (cuts.shares() > 1 && sharing.empty()) {
+        sharing = fitter_.kernels_for(path, true);
+      }
+      try_sections(with_grids(cuts.shares() > 1 ? sharing : whole, cuts), best);
+    }
+  }
+
+  void try_sections(BackwardChoice choice, Timed& best) const {
+    do {
+      BackwardChoice relayed = choice;
+      add_relay(relayed, forward_, hardware_, forced_);
+      if (const double time = time_of(relayed, forward_, hardware_); best.loses_to(time)) {
+        best = {std::move(relayed), time};
+      }
+    } while (widen_sections(choice, forward_, hardware_));
   }
 
   // Splits would mix up an order, lists, and the sums that a part keeps for each key.
@@ -139,12 +141,19 @@ class Planner {
   // An ordered item takes a group's heads tile by tile, which a variant's state could not follow.
   [[nodiscard]] bool may_order() const {
     return hardware_.takes_hopper_schedule(forward_) && !is_listed(forward_) &&
-           (fitter_.without_passes().part_gradients.empty() || forward_.group_size() == 1);
+           (is_plain() || forward_.group_size() == 1);
   }
 
   [[nodiscard]] double bytes_of_sums() const {
     const core::Batch& batch = forward_.batch;
     return 4.0 * batch.slabs() * batch.q_rows * forward_.heads * forward_.head_dim;
+  }
+
+  // With few keys, moving so many sums to and from memory would take as long as the products.
+  [[nodiscard]] bool needs_order() const {
+    return problem_.deterministic ||
+           (usual_keys_seen(forward_) <= kFewKeys &&
+            2 * bytes_of_sums() > static_cast<double>(hardware_.l2_bytes));
   }
 
   // It saves moving the sums, but makes each tile of keys wait for the one before.

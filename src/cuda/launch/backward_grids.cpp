@@ -76,6 +76,8 @@ std::vector<KeyCuts> cuts_to_try(const BackwardKernel& kernel, bool may_split,
   }
   std::ranges::sort(all, {},
                     [](const KeyCuts& cuts) { return std::pair(cuts.shares(), cuts.splits); });
+  // Parts of a group are more even than as many splits.
+  all.erase(std::ranges::unique(all, {}, &KeyCuts::shares).begin(), all.end());
   return all;
 }
 

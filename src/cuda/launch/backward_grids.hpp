@@ -10,10 +10,11 @@ namespace tilewise::cuda {
 // With up to so many keys for a query, moving dQ's sums would take as long as the products.
 inline constexpr int kFewKeys = 576;
 
+// A window is not counted: its tiles of keys still wait for each other all along the sequence.
 core::i64 usual_keys_seen(const core::AttentionProblem& problem);
 
 // Whole tiles of keys may be too few to fill the GPU evenly, and whole groups may overflow L2.
-// Those with fewer shares come first.
+// One for each number of shares, from the fewest.
 std::vector<KeyCuts> cuts_to_try(const BackwardKernel& kernel, bool may_split,
                                  const core::AttentionProblem& problem, const Hardware& hardware,
                                  const problem::Overrides& forced);

@@ -52,13 +52,6 @@ double slowdown_by_misses(const BackwardPass& pass, const core::AttentionProblem
   return 1 + (shape.adds_dq ? 0.8 : 0.15) * beyond_l2 * alone;
 }
 
-ItemCosts costs_with_misses(const BackwardPass& pass, const core::AttentionProblem& problem,
-                            const Hardware& hardware) {
-  ItemCosts costs = costs_of(pass);
-  costs.step *= slowdown_by_misses(pass, problem, hardware);
-  return costs;
-}
-
 // Each tile of keys starts after the one before it, and passes its delays on.
 double time_lost_to_order(const BackwardPass& pass, const core::AttentionProblem& problem,
                           const Hardware& hardware, double unordered_time) {
@@ -70,18 +63,19 @@ double time_lost_to_order(const BackwardPass& pass, const core::AttentionProblem
   return 0.2 * unordered_time + std::max(in_line - 1, 0) * (problem.band.right == 0 ? 500 : 5000);
 }
 
-// Preparing the queries, and finishing.
-double time_beside_passes(const BackwardChoice& choice, const core::AttentionProblem& problem,
-                          bool is_relayed) {
-  constexpr double kTimeToStartAdding = 1000;
+// Preparing them, and finishing dQ.
+double time_for_queries(const BackwardChoice& choice, const core::AttentionProblem& problem,
+                        bool is_relayed) {
   const double queries = 1.0 * problem.batch.slabs() * problem.batch.q_rows * problem.heads;
   const bool moves_sums = choice.dq_slices > 0 && !choice.adds_in_order();
   const double bytes = 5 * problem.value_dim + (moves_sums ? 10 * problem.head_dim : 0);
   const double not_hidden = !is_relayed ? 1 : is_uneven(problem) ? 0.95 : 0.65;
-  const double shares = choice.cuts.shares() > 1
-                            ? kTimeToStartAdding + bytes_of_shares(choice.cuts, problem) / kBytes
-                            : 0;
-  return queries * bytes * not_hidden / kBytes + shares;
+  return queries * bytes * not_hidden / kBytes;
+}
+
+double time_for_shares(const KeyCuts& cuts, const core::AttentionProblem& problem) {
+  constexpr double kTimeToStart = 1000;
+  return cuts.shares() > 1 ? kTimeToStart + bytes_of_shares(cuts, problem) / kBytes : 0;
 }
 
 }  // namespace
@@ -104,18 +98,23 @@ double steps_of_usual_item(const BackwardKernel& kernel, const kernels::Schedule
 
 double bytes_of_shares(const KeyCuts& cuts, const core::AttentionProblem& problem) {
   return 4.0 * cuts.shares() * problem.batch.slabs() * problem.batch.k_rows * problem.kv_heads *
-         (problem.head_dim + problem.value_dim);
+         (core::round_up(problem.head_dim, 4) + core::round_up(problem.value_dim, 4));
 }
 
-double least_time_of(const BackwardChoice& choice, const core::AttentionProblem& problem,
-                     const Hardware& hardware) {
-  double time = time_beside_passes(choice, problem, true);
-  for (const BackwardPass& pass : choice.passes) {
-    time += work_of(pass.grid, pass.kernel.shape().side(), problem,
-                    costs_with_misses(pass, problem, hardware)) *
-            blocks_per_item(pass.kernel) / hardware.multiprocessors;
+LeastTime::LeastTime(const BackwardChoice& uncut, const core::AttentionProblem& problem,
+                     const Hardware& hardware)
+    : problem_(problem), uncut_(time_for_queries(uncut, problem, true)) {
+  for (const BackwardPass& pass : uncut.passes) {
+    const double workers = 1.0 * hardware.multiprocessors / blocks_per_item(pass.kernel);
+    uncut_ += work_of(pass, problem) / workers;
+    if (pass.kernel.shape().key_major) {
+      for_each_cut_ += costs_of(pass).fixed * pass.grid.schedule.items() / workers;
+    }
   }
-  return time;
+}
+
+double LeastTime::with(const KeyCuts& cuts) const {
+  return uncut_ + (cuts.shares() - 1) * for_each_cut_ + time_for_shares(cuts, problem_);
 }
 
 double time_of(const BackwardChoice& choice, const core::AttentionProblem& problem,
@@ -125,12 +124,14 @@ double time_of(const BackwardChoice& choice, const core::AttentionProblem& probl
   }
   Timeline timeline(hardware.multiprocessors / blocks_per_item(choice.passes.front().kernel));
   for (const BackwardPass& pass : choice.passes) {
-    timeline.add_pass(pass.grid, pass.kernel.shape().side(), problem,
-                      costs_with_misses(pass, problem, hardware));
+    ItemCosts costs = costs_of(pass);
+    costs.step *= slowdown_by_misses(pass, problem, hardware);
+    timeline.add_pass(pass.grid, pass.kernel.shape().side(), problem, costs);
   }
   return timeline.end() +
          time_lost_to_order(choice.passes.front(), problem, hardware, timeline.end()) +
-         time_beside_passes(choice, problem, choice.is_relayed());
+         time_for_queries(choice, problem, choice.is_relayed()) +
+         time_for_shares(choice.cuts, problem);
 }
 
 }  // namespace tilewise::cuda

@@ -17,9 +17,19 @@ double steps_of_usual_item(const BackwardKernel& kernel, const kernels::Schedule
 
 double bytes_of_shares(const KeyCuts& cuts, const core::AttentionProblem& problem);
 
-// No relay or wider section brings the call's time below this, which is quick to find.
-double least_time_of(const BackwardChoice& choice, const core::AttentionProblem& problem,
-                     const Hardware& hardware);
+// What an uncut choice would take if its work were spread evenly. It is quick to find.
+class LeastTime {
+ public:
+  LeastTime(const BackwardChoice& uncut, const core::AttentionProblem& problem,
+            const Hardware& hardware);
+
+  [[nodiscard]] double with(const KeyCuts& cuts) const;
+
+ private:
+  const core::AttentionProblem& problem_;
+  double uncut_;
+  double for_each_cut_ = 0;
+};
 
 // Of the whole call.
 double time_of(const BackwardChoice& choice, const core::AttentionProblem& problem,

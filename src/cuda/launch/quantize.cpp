@@ -62,7 +62,8 @@ kernels::QuantizeParameters Quantization::parameters(const core::AttentionProble
           tensor(k_, problem.kv_heads, batch.k_rows, config_.head_dim),
           tensor(v_, problem.kv_heads, batch.k_rows, config_.value_dim),
           {static_cast<float*>(at(query_scales_)), static_cast<float*>(at(key_scales_)),
-           query_blocks_.tiles_per_strip, key_blocks_.tiles_per_strip}};
+           static_cast<core::u32>(query_blocks_.tiles_per_strip),
+           static_cast<core::u32>(key_blocks_.tiles_per_strip)}};
 }
 
 core::AttentionProblem quantized(const kernels::QuantizeParameters& parameters) {

@@ -96,7 +96,7 @@ void add_relay(BackwardChoice& choice, const core::AttentionProblem& problem,
       .spare_blocks = static_cast<core::u32>(spare),
       .first_leaving_block = spares_finish_dq(choice) ? first_blocks : ~0U,
       .early_tiles = static_cast<core::u32>(std::min<i64>(early_tiles, queries.items())),
-      .key_tiles_per_strip = keys.tiles_per_strip,
+      .key_tiles_per_strip = static_cast<core::u32>(keys.tiles_per_strip),
       .item_heads = keys.head_step,
       .key_tile_rows = kernel.tile_rows(),
       .splits = keys.splits};

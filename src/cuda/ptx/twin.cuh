@@ -17,12 +17,17 @@ TILEWISE_INLINE u32 in_twin(const void* own) {
   return address;
 }
 
-// For all threads of both blocks. Neither may be reached before it has set up, or after it ends.
-TILEWISE_INLINE void sync_twins() {
+// These two are for all threads of both blocks. Neither may be reached before its barriers are set
+// up, or after it has ended.
+TILEWISE_INLINE void start_with_twin() {
   asm volatile(
       "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
       "barrier.cluster.wait;" ::
           : "memory");
+}
+
+TILEWISE_INLINE void end_with_twin() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 TILEWISE_INLINE void arrive_in_twin(const Barrier& barrier) {

@@ -47,21 +47,24 @@ TILEWISE_INLINE void prefetch_maps(const BackwardParameters& parameters) {
 // Each warpgroup gets the registers that its job takes.
 template <BackwardConfig C, class Variant, class Shared>
 TILEWISE_INLINE void specialise_twins(const BackwardParameters& parameters, Shared shared) {
+  constexpr int kForGradients = 216;
+  constexpr int kForDq = 64;
+  constexpr int kForWeights = 512 - C.producer_registers() - kForGradients - kForDq;
   const int warp = ptx::warp();
   if (warp < 4) {
     ptx::lower_register_limit<C.producer_registers()>();
     BackwardProducer<C, Shared>(parameters, shared).run(warp);
   } else if (warp < 8) {
-    ptx::raise_register_limit<232 - C.producer_registers()>();
+    ptx::raise_register_limit<kForWeights>();
     consume<C, Variant, Shared, 0>(parameters, shared, warp - 4);
   } else if (warp < 12) {
-    ptx::raise_register_limit<216>();
+    ptx::raise_register_limit<kForGradients>();
     consume<C, Variant, Shared, 1>(parameters, shared, warp - 4);
   } else {
-    ptx::lower_register_limit<64>();
+    ptx::lower_register_limit<kForDq>();
     TwinAdder<C, Shared>(parameters, shared, warp).run();
   }
-  ptx::sync_twins();
+  ptx::end_with_twin();
 }
 
 template <BackwardConfig C, class Variant>
@@ -79,7 +82,10 @@ TILEWISE_INLINE void backward(const BackwardParameters& parameters) {
   } else if (threadIdx.x == ptx::kWarpThreads) {
     prefetch_maps<C>(parameters);
   }
-  C.has_twins() ? ptx::sync_twins() : __syncthreads();
+  if constexpr (C.has_twins()) {
+    ptx::start_with_twin();
+  }
+  __syncthreads();
   // In a key-major pass, only the warp that streams the queries needs them prepared.
   if (!C.key_major && !parameters.follows_pass) {
     ptx::wait_for_previous_kernel();

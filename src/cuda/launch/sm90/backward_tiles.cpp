@@ -110,7 +110,8 @@ std::vector<BackwardKernel> with_twins(Choice kernel, const PassRequest& request
   config.tile_columns = 64;
   config.stores_with_tma = request.tma_can_store && !config.writes_shares;
   config.staged_panels = config.stores_with_tma ? 1 : 0;
-  kernel = paired(kernel, request);
+  config.is_paired = true;
+  config.column_value_stages = 2;
   config.held_columns = config.granule == tile::kByTma ? 192 : 128;
   return {BackwardKernel(kernel)};
 }

@@ -149,7 +149,10 @@ TimedKernel fastest_tiling(const ForwardRequest& request) {
   const bool width_is_free = !usual.is_float8() && !usual.paged && !problem.batch_invariant &&
                              !problem.batch.hides_lengths();
   if (width_is_free) {
-    consider(tiled(2, 64));
+    // Rows that are worth splitting are too long to gain by narrow tiles.
+    if (TimedKernel narrow = tiled(2, 64); narrow.splits == 1) {
+      consider(std::move(narrow));
+    }
     if (forward_grid(request, usual.tile_rows(), 1, 0).blocks <
         static_cast<unsigned>(request.hardware.multiprocessors)) {
       consider(tiled(1));
