@@ -39,6 +39,7 @@ def listing_of(entry):
         (128, "", "_dq_x64_s2122_held32_staged"),
         (128, "", "_dq_x64_s2122_held32_ordered_staged"),
         (256, "", "_paired_staged1"),
+        (192, "", "_held192_paired_staged1"),
         # ptxas loses this one's operand without keep_until_here.
         (64, "paired=1,fused=0", "_paired_staged1"),
     ],
